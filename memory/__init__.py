@@ -1,0 +1,8 @@
+"""What is remembered: rows, frames, priorities and the file format. Importable without torch."""
+
+from .batch import Batch
+from .file import MemoryFileError
+from .priorities import Prioritized
+from .replay import ReplayMemory
+
+__all__ = ["Batch", "MemoryFileError", "Prioritized", "ReplayMemory"]

@@ -1,0 +1,99 @@
+"""The decorator for compiled functions, and the machine operations that Numba does not offer.
+
+Numba's cache does not notice a change to this file: delete `__pycache__` after editing it.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numba
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.extending import intrinsic
+
+BYTE, INT32, INT64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
+BYTES16 = ir.VectorType(BYTE, 16)
+
+
+def kernel(function: Callable[..., Any]) -> Any:
+    """Compile `function` on first use, and cache it on disk where a folder can be written."""
+    try:
+        return numba.njit(cache=True, error_model="numpy")(function)
+    except RuntimeError:
+        return numba.njit(error_model="numpy")(function)
+
+
+def helper(function: Callable[..., Any]) -> Any:
+    """Like `kernel`, for a function that only compiled code calls. It allocates no arrays."""
+    return numba.njit(
+        error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False
+    )(function)
+
+
+def _operation(emit: Callable[..., Any]) -> Any:
+    """An operation on int64 values, addresses among them, written as LLVM instructions."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        result = emit(builder, *arguments)
+        return INT64(0) if result is None else builder.zext(result, INT64)
+
+    def typed(*arguments: Any) -> Any:
+        return types.int64(*[types.int64] * len(arguments)), generate
+
+    arities = (lambda _, a: typed(a), lambda _, a, b: typed(a, b), lambda _, a, b, c: typed(a, b, c))
+    return intrinsic(arities[emit.__code__.co_argcount - 2])
+
+
+def _load(builder: Any, address: Any, kind: Any) -> Any:
+    return builder.load(builder.inttoptr(address, kind.as_pointer()), align=1)
+
+
+def _store(builder: Any, address: Any, value: Any) -> None:
+    builder.store(value, builder.inttoptr(address, value.type.as_pointer()), align=1)
+
+
+@_operation
+def load32(builder: Any, address: Any) -> Any:
+    return _load(builder, address, INT32)
+
+
+@_operation
+def store32(builder: Any, address: Any, value: Any) -> None:
+    _store(builder, address, builder.trunc(value, INT32))
+
+
+@_operation
+def copy(builder: Any, target: Any, source: Any, size: Any) -> None:
+    target, source = (builder.inttoptr(a, BYTE.as_pointer()) for a in (target, source))
+    cgutils.raw_memcpy(builder, target, source, size, 1)
+
+
+@_operation
+def differ(builder: Any, first: Any, second: Any, size: Any) -> Any:
+    """Zero if two runs of bytes are equal."""
+    signature = ir.FunctionType(INT32, [BYTE.as_pointer(), BYTE.as_pointer(), INT64])
+    memcmp = cgutils.get_or_insert_function(builder.module, signature, "memcmp")
+    first, second = (builder.inttoptr(a, BYTE.as_pointer()) for a in (first, second))
+    return builder.call(memcmp, [first, second, size])
+
+
+@_operation
+def changed16(builder: Any, first: Any, second: Any) -> Any:
+    """A bit for each of the next 16 bytes, set where the two differ."""
+    pair = (_load(builder, address, BYTES16) for address in (first, second))
+    return builder.bitcast(builder.icmp_unsigned("!=", *pair), ir.IntType(16))
+
+
+@_operation
+def copy_up_to16(builder: Any, target: Any, source: Any, size: Any) -> None:
+    """Copy without a branch. It touches 16 bytes on both sides, so buffers need that slack."""
+    sizes = builder.insert_element(BYTES16(None), builder.trunc(size, BYTE), INT32(0))
+    sizes = builder.shuffle_vector(sizes, sizes, ir.VectorType(INT32, 16)(None))
+    wanted = builder.icmp_signed("<", BYTES16(list(range(16))), sizes)
+    new, old = _load(builder, source, BYTES16), _load(builder, target, BYTES16)
+    _store(builder, target, builder.select(wanted, new, old))
+
+
+@_operation
+def lowest_bit(builder: Any, value: Any) -> Any:
+    return builder.cttz(value, ir.IntType(1)(0))

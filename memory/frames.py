@@ -1,0 +1,128 @@
+"""The heap that holds the frames: one array of bytes, handed out and taken back in blocks.
+
+Every block is stamped with the first and the last key of the rows that need it. Rows leave oldest
+first, or newest first when forgotten, so those two keys say when a block is free.
+"""
+
+import numpy as np
+
+from . import codec
+from .layout import Layout
+
+SMALLEST_PACKED = 64  # Bytes. In a smaller frame the header would eat the gain.
+LARGEST_FRAME = 2**30
+BLOCK_BYTES = 2**17
+UNUSED = np.iinfo(np.int64).max
+
+LEAF = np.dtype([(name, "i8") for name in ("frames", "nbytes", "packed", "column", "offset")])
+BLOCK = np.dtype([("first_key", "i8"), ("last_key", "i8"), ("free_list", "i8")])
+SPACE = np.dtype([(name, "i8") for name in ("cursor", "end", "free", "block_units", "shift")])
+
+
+class Frames:
+    def __init__(self, layout: Layout, capacity: int, compress: bool) -> None:
+        self.cuts = layout.cuts
+        if max(cut.frame_bytes for cut in self.cuts) > LARGEST_FRAME:
+            raise ValueError("one array of an observation may take 1 GiB at most. Split it.")
+        self.leaves = _leaf_table(layout, compress)
+        records = np.maximum(self.leaves["nbytes"] + codec.HEADER * self.leaves["packed"], 1)
+
+        # Ids have 32 bits, so they count units large enough for a memory of nothing but noise.
+        worst_case = 4 * (capacity + 64) * int(records @ self.leaves["frames"])
+        self.shift = max(0, worst_case.bit_length() - 32)
+        largest = -(-int(records.max()) >> self.shift)
+        self._records_a_block = max(4, min(capacity // 16, BLOCK_BYTES // (largest << self.shift)))
+        self._block_units = largest * self._records_a_block
+        self.block_bytes = self._block_units << self.shift
+        self._records_a_row = 2 * layout.frames
+        self._scratch = np.zeros(layout.obs_bytes + int(records.max()) + codec.SLACK, np.uint8)
+        self.clear()
+
+    def clear(self) -> None:
+        self.data = np.zeros(codec.SLACK, np.uint8)
+        self._blocks = np.zeros(0, BLOCK)
+        self._space = np.array([(0, 0, 0, self._block_units, self.shift)], SPACE)
+        self._free = self._space["free"]
+
+    @property
+    def heap_bytes(self) -> int:
+        return len(self._blocks) * self.block_bytes
+
+    @property
+    def used_bytes(self) -> int:
+        return (len(self._blocks) - int(self._free[0])) * self.block_bytes
+
+    @property
+    def nbytes(self) -> int:
+        return self.data.nbytes + self._blocks.nbytes + self._scratch.nbytes
+
+    def has_room(self, rows: int) -> bool:
+        return self._free[0] * self._records_a_block >= rows * self._records_a_row
+
+    def make_room(self, rows: int, oldest_key: int) -> None:
+        """Free what no row needs any more, and grow if `rows` rows of noise might not fit."""
+        self._release(self._blocks["last_key"] < oldest_key)
+        needed = -(-rows * self._records_a_row // self._records_a_block)
+        # Keeping 1% spare means that the scan above is rare, however large the heap is.
+        missing = needed + len(self._blocks) // 100 - int(self._free[0])
+        if missing > 0:
+            self._grow(len(self._blocks) + missing)
+
+    def forget_from(self, key: int) -> None:
+        self._release(self._blocks["first_key"] >= key)
+
+    def _release(self, unneeded: np.ndarray) -> None:
+        if self._space["end"][0] and unneeded[self._space["end"][0] // self._block_units - 1]:
+            self._space["cursor"] = self._space["end"] = 0
+        free = np.flatnonzero(unneeded)[::-1]
+        self._free[0] = 0  # An interrupt in the next lines then leaves no stale list behind.
+        self._blocks["first_key"][free], self._blocks["last_key"][free] = UNUSED, -1
+        self._blocks["free_list"][: len(free)] = free
+        self._free[0] = len(free)
+
+    def _grow(self, blocks: int) -> None:
+        if blocks * self._block_units > 2**32:
+            raise MemoryError("the frames have outgrown their ids. Use a larger capacity.")
+        # `resize` remaps the pages of a large array instead of copying them. Its own check for
+        # views fails under a debugger, and no view of `data` outlives a call.
+        self.data.resize(blocks * self.block_bytes + codec.SLACK, refcheck=False)
+        added = np.full(blocks - len(self._blocks), np.array((UNUSED, -1, 0), BLOCK))
+        self._blocks = np.concatenate([self._blocks, added])
+        self._release(self._blocks["last_key"] < 0)
+
+    def write(self, ids: np.ndarray, first_key: int, count: int, *staged: np.ndarray) -> None:
+        heap = self.data, self._space, self._blocks, self.leaves, self._scratch
+        codec.write_frames(*heap, ids, first_key, count, *staged)
+
+    def read(
+        self, ids: np.ndarray, first: np.ndarray, last: np.ndarray
+    ) -> tuple[list[np.ndarray], list[np.ndarray]]:
+        """The leaves of obs at the slots `first`, and those of next_obs at the slots `last`."""
+        n, obs, next_obs = len(first), [], []
+        for which, cut in enumerate(self.cuts):
+            size = cut.leaf.nbytes
+            out = np.empty(2 * n * size + codec.SLACK, np.uint8)
+            codec.read_frames(self.data, self.shift, self.leaves, which, ids, first, last, out)
+            both = cut.view(out[: 2 * n * size].reshape(2 * n, size))
+            obs.append(both[:n])
+            next_obs.append(both[n:])
+        return obs, next_obs
+
+    def adopt(self, data: np.ndarray, ids: np.ndarray, keys: np.ndarray) -> None:
+        """Take over a heap read from a file, after checking every frame that a row names."""
+        blocks, rest = divmod(len(data), self.block_bytes)
+        self.data = data
+        self._grow(blocks)
+        heap = self.data, self._space, self._blocks, self.leaves
+        if rest or not codec.adopt_frames(*heap, ids, keys):
+            raise ValueError("a frame points outside the stored frames")
+        self._release(self._blocks["last_key"] < 0)
+
+
+def _leaf_table(layout: Layout, compress: bool) -> np.ndarray:
+    table, column, offset = [], 0, 0
+    for cut in layout.cuts:
+        packed = compress and cut.frame_bytes >= SMALLEST_PACKED
+        table.append((cut.frames, cut.frame_bytes, packed, column, offset))
+        column, offset = column + cut.frames, offset + cut.leaf.nbytes
+    return np.array(table, LEAF)

@@ -1,0 +1,31 @@
+"""Nests: arrays arranged in dicts and tuples, as Gymnasium's Dict and Tuple spaces give them."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+Nest = Any
+
+
+def map_leaves(function: Callable[..., Any], nest: Nest, *others: Nest) -> Nest:
+    """Apply `function` to the matching leaves of several nests. None is a nest with no leaves."""
+    if isinstance(nest, Mapping):
+        return {k: map_leaves(function, v, *[o[k] for o in others]) for k, v in nest.items()}
+    if isinstance(nest, tuple):
+        return tuple(map_leaves(function, *parts) for parts in zip(nest, *others, strict=True))
+    return None if nest is None else function(nest, *others)
+
+
+def leaves(nest: Nest) -> list[Any]:
+    found: list[Any] = []
+    map_leaves(found.append, nest)
+    return found
+
+
+def rebuild(template: Nest, values: Iterable[Any]) -> Nest:
+    """The inverse of `leaves`."""
+    remaining = iter(values)
+    return map_leaves(lambda _: next(remaining), template)
+
+
+def take(nest: Nest, index: Any) -> Nest:
+    return map_leaves(lambda leaf: leaf[index], nest)

@@ -1,0 +1,199 @@
+"""Proportional prioritized replay (Schaul et al. 2016), on a sum tree.
+
+Each node has eight children, which fill one cache line. A parent is always recomputed from its
+children, so rounding errors never add up.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from . import checks
+from .compiled import helper, kernel
+from .rows import Rows
+
+ROOT = 7  # With the root here, every family of eight starts at a multiple of 8.
+LARGEST_ERROR = 1e250  # Leaves room to add up a full memory of them.
+
+
+@dataclass(frozen=True)
+class Prioritized:
+    """Draw a row in proportion to `(|error| + eps) ** alpha`; `beta` sets the weights' strength."""
+
+    alpha: float = 0.6
+    beta: float = 0.4
+    eps: float = 1e-6
+
+    def __post_init__(self) -> None:
+        for name in ("alpha", "beta", "eps"):
+            object.__setattr__(self, name, checks.fraction(name, getattr(self, name)))
+        if self.eps < 1e-30:
+            raise ValueError("eps must be at least 1e-30, so that every row can still be drawn")
+
+
+class Priorities:
+    def __init__(self, settings: Prioritized, rows: Rows) -> None:
+        self.settings, self._rows = settings, rows
+        parents = max(1, -(-(rows.capacity - 1) // 7))
+        spare = np.zeros(8 * parents + 16)
+        self._tree = spare[-spare.ctypes.data % 64 // 8 :][: 8 * parents + 8]
+        self._first_leaf = ROOT + parents
+        self.largest = 1.0
+        self._known_until = 0
+
+    @property
+    def nbytes(self) -> int:
+        return self._tree.nbytes * self._rows.written_slots // self._rows.capacity
+
+    def values(self) -> np.ndarray:
+        """The priority in each slot."""
+        self._catch_up()
+        return self._tree[self._first_leaf :][: self._rows.capacity]
+
+    def _catch_up(self) -> None:
+        """Give new rows the largest priority so far. Done late, it costs `add` nothing."""
+        end = self._rows.next_key
+        if self._known_until != end:
+            start = max(self._known_until, end - self._rows.capacity)
+            _fill(self._tree, self._first_leaf, self._rows.capacity, start, end, self.largest)
+            self._known_until = end
+
+    def assign(self, slots: np.ndarray, values: np.ndarray) -> None:
+        """Set priorities after the rows were forgotten or loaded."""
+        self._known_until = self._rows.next_key
+        _assign(self._tree, slots + self._first_leaf, values)
+
+    def update(self, keys: np.ndarray, errors: np.ndarray) -> None:
+        self._catch_up()
+        tree, settings = self._tree, self.settings
+        largest = _update(
+            tree, self._first_leaf, self._rows.table, keys, errors, settings.alpha, settings.eps
+        )
+        if largest < 0:
+            raise ValueError(
+                f"errors must be finite, not {errors[~(abs(errors) <= LARGEST_ERROR)][0]}. "
+                "The loss has probably diverged; no priority was changed."
+            )
+        self.largest = max(self.largest, largest)
+
+    def draw(self, n: int, beta: float, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        """Slots drawn independently, and their importance weights."""
+        self._catch_up()
+        return _draw(self._tree, self._first_leaf, rng.random(n), beta)
+
+    def draw_distinct(
+        self, n: int, beta: float, rng: np.random.Generator
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Slots drawn one by one from those not yet drawn, weighted by their chance to be drawn.
+
+        Think of each row as ringing after an exponential time whose rate is its priority. We take
+        the first n. Given the time t of the next ring, a row is among them with chance
+        1 - exp(-priority * t) (Cohen and Kaplan 2007, bottom-k sketches).
+        """
+        self._catch_up()
+        slots, priorities, totals = _draw_distinct(self._tree, self._first_leaf, rng.random(n))
+        with np.errstate(divide="ignore", over="ignore"):
+            chance = -np.expm1(-priorities * np.sum(rng.exponential(size=n + 1) / totals))
+        return slots, ((chance.min() / chance) ** beta).astype(np.float32)
+
+
+@helper
+def _refresh_parent(tree: np.ndarray, node: int) -> int:
+    a = node & ~7
+    left = (tree[a] + tree[a + 1]) + (tree[a + 2] + tree[a + 3])
+    right = (tree[a + 4] + tree[a + 5]) + (tree[a + 6] + tree[a + 7])
+    tree[(node >> 3) + 6] = left + right
+    return (node >> 3) + 6
+
+
+@helper
+def _set(tree: np.ndarray, node: int, value: float) -> None:
+    tree[node] = value
+    while node != ROOT:
+        node = _refresh_parent(tree, node)
+
+
+@helper
+def _descend(tree: np.ndarray, node: int, mass: float) -> tuple[int, float]:
+    """The child of `node` in whose share `mass` falls, and how far into that share."""
+    first = child = (node - 6) << 3
+    total = passed = 0.0
+    for i in range(7):  # No early exit: the compiler makes this free of branches.
+        total += tree[first + i]
+        child += total <= mass
+        passed = total if total <= mass else passed
+    while tree[child] == 0.0:  # Rounding can carry the mass past the last child in use.
+        child -= 1
+    return child, mass - passed
+
+
+@kernel
+def _assign(tree: np.ndarray, nodes: np.ndarray, values: np.ndarray) -> None:
+    for i in range(len(nodes)):
+        _set(tree, nodes[i], values[i])
+
+
+@kernel
+def _fill(
+    tree: np.ndarray, first_leaf: int, capacity: int, start: int, end: int, value: float
+) -> None:
+    for key in range(start, end):
+        _set(tree, first_leaf + key % capacity, value)
+
+
+@kernel
+def _update(
+    tree: np.ndarray, first_leaf: int, table: np.ndarray,
+    keys: np.ndarray, errors: np.ndarray, alpha: float, eps: float,
+) -> float:  # fmt: skip
+    """Returns the largest priority set, or -1 with nothing changed if an error is not finite."""
+    for error in errors:
+        if not abs(error) <= LARGEST_ERROR:
+            return -1.0
+    largest = 0.0
+    for i in range(len(keys)):
+        slot = keys[i] % len(table)
+        if keys[i] >= 0 and table[slot].key == keys[i]:
+            priority = (abs(errors[i]) + eps) ** alpha
+            _set(tree, first_leaf + slot, priority)
+            largest = max(largest, priority)
+    return largest
+
+
+@kernel
+def _draw(tree: np.ndarray, first_leaf: int, mass: np.ndarray, beta: float) -> tuple:
+    n = len(mass)
+    nodes, weights = np.empty(n, np.int64), np.empty(n, np.float32)
+    for i in range(n):
+        nodes[i], mass[i] = ROOT, mass[i] * tree[ROOT]
+    descending = True
+    while descending:  # All draws go down a level together, so that their cache misses overlap.
+        descending = False
+        for i in range(n):
+            if nodes[i] < first_leaf:
+                nodes[i], mass[i] = _descend(tree, nodes[i], mass[i])
+                descending = True
+    smallest = np.inf
+    for node in nodes:
+        smallest = min(smallest, tree[node])
+    for i in range(n):
+        weights[i] = np.float32(smallest / tree[nodes[i]]) ** np.float32(beta)
+        nodes[i] -= first_leaf
+    return nodes, weights
+
+
+@kernel
+def _draw_distinct(tree: np.ndarray, first_leaf: int, uniform: np.ndarray) -> tuple:
+    """The slots, their priorities, and the total left before each draw and after the last."""
+    n = len(uniform)
+    slots, priorities, totals = np.empty(n, np.int64), np.empty(n), np.empty(n + 1)
+    for i in range(n):
+        node, mass = np.int64(ROOT), uniform[i] * tree[ROOT]
+        while node < first_leaf:
+            node, mass = _descend(tree, node, mass)
+        slots[i], priorities[i], totals[i] = node - first_leaf, tree[node], tree[ROOT]
+        _set(tree, node, 0.0)
+    totals[n] = tree[ROOT]
+    for i in range(n):
+        _set(tree, first_leaf + slots[i], priorities[i])
+    return slots, priorities, totals

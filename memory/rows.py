@@ -1,0 +1,138 @@
+"""The ring of rows. One row is one step, and links to the next step of its episode.
+
+The row with key k lies in slot `k % capacity`. A link is a key, and holds only while that key is
+still in its slot, so overwriting or forgetting a row cuts every link to it.
+"""
+
+import numpy as np
+
+from .compiled import helper, kernel
+
+NONE = -1
+_OUTCOME = [("reward", "f4"), ("terminated", "u1"), ("truncated", "u1")]
+ROW = np.dtype([("key", "i8"), ("next", "i8"), *_OUTCOME], align=True)
+STEP = np.dtype([("previous", "i8"), *_OUTCOME], align=True)
+NEXT_KEY, SIZE = 0, 1
+
+
+class Rows:
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self.table = np.zeros(capacity, ROW)  # Zeros take no RAM until they are written.
+        self.keys = self.table["key"]
+        self.keys[0] = NONE
+        self.counters = np.zeros(2, np.int64)
+        self._most_slots = 0
+
+    def __len__(self) -> int:
+        return self.counters.item(SIZE)
+
+    @property
+    def next_key(self) -> int:
+        return self.counters.item(NEXT_KEY)
+
+    @property
+    def oldest_key(self) -> int:
+        return self.keys.item(self.slots(0)) if len(self) else self.next_key
+
+    @property
+    def written_slots(self) -> int:
+        """How many slots have ever been written, and so take up RAM."""
+        return max(self._most_slots, len(self))
+
+    def holds(self, key: int) -> bool:
+        return key >= 0 and self.keys.item(key % self.capacity) == key
+
+    def slots(self, positions):  # type: ignore[no-untyped-def]
+        """The slots of rows counted from the oldest."""
+        return (positions + (self.next_key - len(self))) % self.capacity
+
+    def all_slots(self) -> np.ndarray:
+        return self.slots(np.arange(len(self)))
+
+    def spans(self) -> list[slice]:
+        """The slots in use, oldest first, as two slices."""
+        start = self.slots(0)
+        wrapped = max(0, start + len(self) - self.capacity)
+        return [slice(start, start + len(self) - wrapped), slice(0, wrapped)]
+
+    def forget(self, slots: np.ndarray) -> None:
+        """Drop the newest rows. Keys jump ahead to the next one that maps to the first free slot."""
+        self._most_slots = self.written_slots
+        self.counters += (self.capacity - len(slots), -len(slots))
+        self.keys[slots] = NONE
+
+    def check(self) -> None:
+        """Refuse rows from a file unless they could have been written here."""
+        slots = self.all_slots()
+        keys, links = self.keys[slots], self.table["next"][slots]
+        ordered = np.all(np.diff(keys, prepend=NONE, append=self.next_key) > 0)
+        if not ordered or np.any(keys < 0) or np.any(keys % self.capacity != slots):
+            raise ValueError("its rows are out of order")
+        if np.any((links != NONE) & ((links <= keys) | (links >= self.next_key))):
+            raise ValueError("a row links to a step that does not follow it")
+        if not np.isfinite(self.table["reward"][slots]).all():
+            raise ValueError("a reward is not finite")
+
+
+@kernel
+def append(
+    table: np.ndarray, counters: np.ndarray, ids: np.ndarray, payload: np.ndarray,
+    count: int, steps: np.ndarray, new_ids: np.ndarray, new_payload: np.ndarray,
+) -> None:  # fmt: skip
+    """Write rows in one compiled call, which Ctrl-C cannot cut in half."""
+    for i in range(count):
+        key, step = counters[NEXT_KEY], steps[i]
+        if step.previous != NONE:
+            before = table[step.previous % len(table)]
+            if before.key == step.previous and not (before.terminated or before.truncated):
+                before.next = key
+        slot = key % len(table)
+        row = table[slot]
+        row.key, row.next, row.reward = key, NONE, step.reward
+        row.terminated, row.truncated = step.terminated, step.truncated
+        for j in range(ids.shape[2]):
+            ids[slot, 0, j], ids[slot, 1, j] = new_ids[i, 0, j], new_ids[i, 1, j]
+        for j in range(payload.shape[1]):
+            payload[slot, j] = new_payload[i, j]
+        counters[NEXT_KEY], counters[SIZE] = key + 1, min(counters[SIZE] + 1, len(table))
+
+
+@helper
+def _next_slot(table: np.ndarray, slot: int) -> int:
+    key = table[slot].next
+    return key % len(table) if key != NONE and table[key % len(table)].key == key else NONE
+
+
+@kernel
+def windows(table: np.ndarray, first: np.ndarray, n_step: int, gamma: float) -> tuple:
+    """Walk up to `n_step` steps from each slot: (last slot, key, reward, discount, two flags)."""
+    n = len(first)
+    last, key = np.empty(n, np.int64), np.empty(n, np.int64)
+    reward, discount = np.empty(n, np.float32), np.empty(n, np.float32)
+    terminated, truncated = np.empty(n, np.bool_), np.empty(n, np.bool_)
+    for i in range(n):  # A loop of its own, so that the cache misses overlap.
+        key[i] = table[first[i]].key
+    for i in range(n):
+        slot, total, scale = first[i], np.float64(table[first[i]].reward), gamma
+        for _ in range(n_step - 1):
+            following = _next_slot(table, slot)
+            if following == NONE:
+                break
+            slot, total, scale = following, total + scale * table[following].reward, scale * gamma
+        last[i], reward[i] = slot, total
+        terminated[i], truncated[i] = table[slot].terminated != 0, table[slot].truncated != 0
+        discount[i] = 0.0 if terminated[i] else scale
+    return last, key, reward, discount, terminated, truncated
+
+
+@kernel
+def sequences(table: np.ndarray, first: np.ndarray, length: int) -> np.ndarray:
+    """The slots of `length` steps from each of `first`, with NONE past the end of an episode."""
+    slots = np.empty((len(first), length), np.int64)
+    for i in range(len(first)):
+        slot = first[i]
+        for t in range(length):
+            slots[i, t] = slot
+            slot = NONE if slot == NONE else _next_slot(table, slot)
+    return slots
