@@ -1,0 +1,90 @@
+"""The standard Atari pipeline, on ale-py's vector env."""
+
+import difflib
+import re
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ..memory import ReplayMemory, checks
+from .recording import Recording, Step
+from .vector import VectorCapture
+
+ENV_ID = re.compile(r"(?:ale_py:)?(ALE/)?(\w+?)(NoFrameskip|Deterministic)?(-v[045])?")
+
+
+def atari(
+    game: str,
+    memory: ReplayMemory | None = None,
+    *,
+    num_envs: int = 1,
+    sticky_actions: float = 0.25,
+    noop_max: int = 30,
+    fire_on_reset: bool = True,
+    life_loss_terminal: bool = True,
+    clip_rewards: bool = True,
+    frame_stack: int = 4,
+    frame_skip: int = 4,
+    max_episode_steps: int = 27_000,
+    threads: int = 0,
+) -> Any:
+    """A vector env of 84x84 grey stacks, each frame the maximum of the last two skipped.
+
+    `game` is "ALE/Pong-v5", "PongNoFrameskip-v4" or "pong": it names the game and nothing else.
+    The env always returns whole games with raw rewards. `life_loss_terminal` and `clip_rewards`
+    change only what is stored in `memory`. With `threads=0`, each env gets one if there are cores.
+    """
+    from ale_py.vector_env import AtariVectorEnv
+
+    frame_skip = checks.count("frame_skip", frame_skip)
+    longest = checks.count("max_episode_steps", max_episode_steps) * frame_skip
+    env = AtariVectorEnv(
+        rom_name(game),
+        checks.count("num_envs", num_envs),
+        num_threads=checks.count("threads", threads, 0),
+        max_num_frames_per_episode=min(longest, 2**30),
+        repeat_action_probability=checks.fraction("sticky_actions", sticky_actions),
+        stack_num=checks.count("frame_stack", frame_stack, 1, checks.MAX_STACK),
+        frameskip=frame_skip,
+        maxpool=frame_skip > 1,
+        noop_max=checks.count("noop_max", noop_max, 0),
+        use_fire_reset=fire_on_reset,
+        reward_clipping=False,  # The emulator's own would hide the score.
+    )
+    if memory is None:
+        return env
+    hook = partial(for_learning, clip_rewards=clip_rewards, life_loss_terminal=life_loss_terminal)
+    return VectorCapture(env, memory, None, "zero", Recording(hook))
+
+
+def for_learning(step: Step, clip_rewards: bool, life_loss_terminal: bool) -> Step:
+    if clip_rewards:
+        step = step._replace(reward=np.minimum(np.maximum(step.reward, -1), 1))
+    if life_loss_terminal:
+        lost_a_life = step.info["lives"] < step.previous_info["lives"]
+        step = step._replace(terminated=step.terminated | lost_a_life)
+    return step
+
+
+def game_ids() -> dict[str, str]:
+    """The Gymnasium id of each game, such as "ALE/MsPacman-v5", and the name of its ROM."""
+    from ale_py import roms
+
+    names = set(roms.get_all_rom_ids()) - {"combat", "joust", "maze_craze", "warlords"}  # 2 players
+    return {f"ALE/{name.title().replace('_', '')}-v5": name for name in sorted(names)}
+
+
+def find_rom(env_id: str) -> str | None:
+    match = ENV_ID.fullmatch(env_id)
+    if not match:
+        return None
+    wanted = match[2].replace("_", "").lower()
+    return next((rom for rom in game_ids().values() if rom.replace("_", "") == wanted), None)
+
+
+def rom_name(env_id: str) -> str:
+    if rom := find_rom(env_id):
+        return rom
+    nearest = difflib.get_close_matches(env_id, game_ids(), 3, 0)
+    raise ValueError(f"{env_id!r} is not an Atari game. The nearest are {', '.join(nearest)}.")

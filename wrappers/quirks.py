@@ -1,0 +1,73 @@
+"""The ways in which vector envs depart from their interface. Each is handled or refused here."""
+
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+
+from ..memory.nest import Nest, leaves
+from .recording import Info, Recording
+
+
+class Quirks:
+    def __init__(self, env: VectorEnv, what: Recording) -> None:
+        self._env: Any = env.unwrapped
+        # Every AtariVectorEnv writes its mode into one shared dict, so metadata comes second.
+        mode = getattr(self._env, "autoreset_mode", None)
+        self.mode = AutoresetMode(mode or env.metadata.get("autoreset_mode", "NextStep"))
+        self.is_ale = any(c.__name__ == "AtariVectorEnv" for c in type(self._env).__mro__)
+        self.obeys_masks = self.is_ale or isinstance(self._env, SyncVectorEnv | AsyncVectorEnv)
+        self._frame_numbers = self._terminated = np.zeros(env.num_envs, bool)
+        self._copies_obs = False
+        if self.is_ale and self._env.observation_space.shape[0] != env.num_envs:
+            raise ValueError(
+                "an AtariVectorEnv with batch_size below num_envs passes resets off as steps. "
+                "Leave batch_size out."
+            )
+        if self.is_ale and self.mode == AutoresetMode.SAME_STEP and what.has_columns:
+            raise ValueError(
+                "AtariVectorEnv drops the info of an episode's last step under same-step "
+                "autoreset. Use next-step autoreset with info_keys and state_keys."
+            )
+
+    def before_reset(self, ended: np.ndarray, mask: np.ndarray) -> None:
+        unshared = isinstance(self._env, AsyncVectorEnv) and not self._env.shared_memory
+        if unshared and self.mode == AutoresetMode.NEXT_STEP and (ended & mask).any():
+            raise RuntimeError(
+                "with shared_memory=False, AsyncVectorEnv would reset an ended env again on its "
+                "next step, unannounced. Step once before this reset, or use shared memory."
+            )
+        self._terminated = self._terminated & ~mask
+
+    def after_step(self, terminated: np.ndarray, info: Info) -> None:
+        """`life_loss_info` cannot be read back. Its sign is an ending that restarts no game."""
+        if not self.is_ale:
+            return
+        flagged = terminated if self.mode == AutoresetMode.SAME_STEP else self._terminated
+        numbers = info["episode_frame_number"]
+        if flagged.any() and (flagged & (numbers > self._frame_numbers)).any():
+            raise RuntimeError(
+                "AtariVectorEnv(life_loss_info=True) reports endings that reset nothing. Turn it "
+                "off, and use relive.wrappers.atari(life_loss_terminal=True)."
+            )
+        self._frame_numbers, self._terminated = numbers.copy(), terminated.copy()
+
+    def check_final_obs(self, final: Nest, first: Nest) -> None:
+        """An env that reuses its array overwrites the final observation with the next first one."""
+        if self._copies_obs or not hasattr(self._env, "env_fns"):
+            return
+        pairs = zip(leaves(final), leaves(first), strict=True)
+        if any(np.array_equal(a, b) for a, b in pairs):
+            if _reuses_an_array(self._env.env_fns[0]):
+                raise RuntimeError(
+                    "the env reuses its observation array, so same-step autoreset has overwritten "
+                    "the final observation. Return a copy from step and reset."
+                )
+            self._copies_obs = True
+
+
+def _reuses_an_array(make_env: Any) -> bool:
+    with make_env() as env:
+        # The first reset's array stands in for a step's, since we know no legal action.
+        one, two = (leaves(env.reset(seed=seed)[0]) for seed in (0, 1))
+    return any(np.shares_memory(a, b) for a, b in zip(one, two, strict=True))

@@ -1,0 +1,99 @@
+"""What is stored of a step besides its observations: the hook, and columns taken from `info`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..memory.nest import Nest, map_leaves
+
+Info = dict[str, Any]
+
+
+class Step(NamedTuple):
+    """What a hook is given and returns. For a vector env, each value has an entry per env.
+
+    A hook that clips rewards: `lambda step: step._replace(reward=np.sign(step.reward))`.
+    """
+
+    reward: Any
+    terminated: Any
+    truncated: Any
+    info: Info
+    previous_info: Info
+    """The `info` that came with the observation that was acted on."""
+
+
+Hook = Callable[[Step], Step]
+
+
+class Recording:
+    def __init__(
+        self, hook: Hook | None, info_keys: Sequence[str] = (), state_keys: Sequence[str] = ()
+    ) -> None:
+        if hook is not None and not callable(hook):
+            raise TypeError(f"hook must be a function from a Step to a Step, not {hook!r}")
+        self.hook, self.info_keys, self.state_keys = hook, _keys(info_keys), _keys(state_keys)
+        if both := set(self.info_keys) & set(self.state_keys):
+            raise ValueError(f"{sorted(both)} cannot be in both info_keys and state_keys")
+        self.has_columns = bool(self.info_keys or self.state_keys)
+        self.reads_info = self.has_columns or hook is not None
+
+    def stored(self, step: Step, real: np.ndarray | None = None) -> tuple[Step, Info, Info]:
+        """The step to store, its extras and its next_extras. `real` marks a vector's true steps."""
+        extras = {key: _column(step.info, key, real) for key in self.info_keys}
+        extras |= {key: _column(step.previous_info, key, real) for key in self.state_keys}
+        next_extras = {key: _column(step.info, key, real) for key in self.state_keys}
+        if self.hook:
+            # A hook that works in place must not change what the caller gets.
+            step = self.hook(Step(*map(snapshot, step[:3]), *step[3:]))  # type: ignore[call-arg]
+            if not isinstance(step, Step):
+                raise TypeError(f"a hook must return a Step, not {step!r}. Use step._replace(...).")
+        return step, extras, next_extras
+
+
+def _keys(keys: Sequence[str]) -> tuple[str, ...]:
+    return (keys,) if isinstance(keys, str) else tuple(keys)
+
+
+def _column(info: Info, key: str, real: np.ndarray | None) -> Nest:
+    if key not in info or (real is not None and not np.all(info.get(f"_{key}", True) | ~real)):
+        raise ValueError(
+            f"info has no {key!r} on this step. An env must give each of info_keys on every step, "
+            "and each of state_keys on every reset too."
+        )
+    value = info[key]
+    if real is None:
+        return value
+    if isinstance(value, dict):
+        return {k: _column(value, k, real) for k in value if k[1:] not in value or k[0] != "_"}
+    if value.dtype == object:  # A vector env leaves lists and tuples unbatched.
+        return map_leaves(lambda *parts: np.stack(parts), *value[real])
+    return value[real]
+
+
+def snapshot(value: Any) -> Any:
+    """A copy of the arrays and containers in `value`, which an env may go on to overwrite."""
+    if isinstance(value, dict):
+        return {key: snapshot(part) for key, part in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(snapshot, value))
+    return value.copy() if isinstance(value, np.ndarray) else value
+
+
+def merge_info(old: Info, new: Info, rows: np.ndarray) -> Info:
+    """A vector env's info, taken from `new` for the envs in `rows` and from `old` for the rest."""
+    merged = old | new
+    for key in merged:
+        was, now = old.get(key), new.get(key)
+        if isinstance(was, dict) and isinstance(now, dict):
+            merged[key] = merge_info(was, now, rows)
+        elif _per_env(was, rows) and _per_env(now, rows):
+            merged[key] = np.where(rows, now.T, was.T).T  # type: ignore[union-attr]
+        elif now is None and _per_env(was, rows) and key[:1] == "_" and key[1:] in old:
+            merged[key] = was & ~rows  # type: ignore[operator]
+    return merged
+
+
+def _per_env(value: Any, rows: np.ndarray) -> bool:
+    return isinstance(value, np.ndarray) and value.shape[:1] == rows.shape
