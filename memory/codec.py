@@ -206,8 +206,12 @@ def write_frames(
                 _decode(heap, leaf, before_ids, obs_ids, work[3])
             obs = np.int64(pairs.ctypes.data) + i * pairs.strides[0] + leaf.offset
             next_obs = obs + pairs.strides[1]
-            _store_stack(heap, space, blocks, leaf, record, obs, obs_ids, before, before_ids, np.int64(0))
-            _store_stack(heap, space, blocks, leaf, record, next_obs, next_ids, obs, obs_ids, np.int64(1))
+            _store_stack(
+                heap, space, blocks, leaf, record, obs, obs_ids, before, before_ids, np.int64(0)
+            )
+            _store_stack(
+                heap, space, blocks, leaf, record, next_obs, next_ids, obs, obs_ids, np.int64(1)
+            )
             for j in range(leaf.frames):
                 if obs_ids[j] != before_ids[j]:
                     steps[i].previous = NONE

@@ -40,7 +40,11 @@ def _operation(emit: Callable[..., Any]) -> Any:
     def typed(*arguments: Any) -> Any:
         return types.int64(*[types.int64] * len(arguments)), generate
 
-    arities = (lambda _, a: typed(a), lambda _, a, b: typed(a, b), lambda _, a, b, c: typed(a, b, c))
+    arities = (
+        lambda _, a: typed(a),
+        lambda _, a, b: typed(a, b),
+        lambda _, a, b, c: typed(a, b, c),
+    )
     return intrinsic(arities[emit.__code__.co_argcount - 2])
 
 

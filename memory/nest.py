@@ -3,15 +3,20 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+import numpy as np
+
 Nest = Any
 
 
 def map_leaves(function: Callable[..., Any], nest: Nest, *others: Nest) -> Nest:
     """Apply `function` to the matching leaves of several nests. None is a nest with no leaves."""
+    if type(nest) is np.ndarray:
+        return function(nest, *others)
     if isinstance(nest, Mapping):
         return {k: map_leaves(function, v, *[o[k] for o in others]) for k, v in nest.items()}
     if isinstance(nest, tuple):
-        return tuple(map_leaves(function, *parts) for parts in zip(nest, *others, strict=True))
+        parts = [map_leaves(function, *part) for part in zip(nest, *others, strict=True)]
+        return nest._make(parts) if hasattr(nest, "_make") else tuple(parts)
     return None if nest is None else function(nest, *others)
 
 

@@ -415,6 +415,9 @@ def _streams(rows: str, stream: Any, count: int) -> Sequence[Hashable]:
     if stream is None:
         return range(count)
     streams = stream.tolist() if hasattr(stream, "tolist") else stream
-    if not isinstance(streams, list | tuple | range) or not len(streams) == len({*streams}) == count:
+    if (
+        not isinstance(streams, list | tuple | range)
+        or not len(streams) == len({*streams}) == count
+    ):
         raise ValueError(f"parallel rows need a list of {count} different streams, not {stream!r}")
     return streams

@@ -90,7 +90,9 @@ def _read_contents(memory: "ReplayMemory", header: dict[str, Any], reader: file.
     store.frames.adopt(heap, store.ids, rows.keys[slots])
     if memory._priorities:
         largest = float(header["largest_priority"])
-        if not (1 <= largest <= LARGEST_ERROR and np.all((priorities > 0) & (priorities <= largest))):
+        if not (
+            1 <= largest <= LARGEST_ERROR and np.all((priorities > 0) & (priorities <= largest))
+        ):
             raise ValueError("a priority is out of range")
         memory._priorities.largest = largest
         memory._priorities.assign(slots, priorities)

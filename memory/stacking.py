@@ -46,7 +46,9 @@ class History:
         obs, next_obs = [], []
         for i, stream in enumerate(steps.streams):
             now = self._stack_ending_in([leaf[i, ...] for leaf in steps.obs], stream)
-            then = [next_stack(s, leaf[i, ...]) for s, leaf in zip(now, steps.next_obs, strict=True)]
+            then = [
+                next_stack(s, leaf[i, ...]) for s, leaf in zip(now, steps.next_obs, strict=True)
+            ]
             if not (steps.terminated[i] or steps.truncated[i]):
                 self.stacks[stream] = then
             obs.append(now)

@@ -1,0 +1,185 @@
+"""From an observation to a vector of features, by a rule for each kind of space."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import Space, spaces
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from ..configs import AgentConfig
+from ..memory.nest import Nest, leaves, map_leaves
+
+NATURE_CNN = ((32, 8, 4), (64, 4, 2), (64, 3, 1))  # Channels, kernel, stride (Mnih et al. 2015).
+GRID_CNN = ((16, 3, 1),)  # MinAtar's (Young and Tian 2019).
+SMALLEST_GRID, SMALLEST_IMAGE = 5, 36
+MOST_FEATURES = 8192
+Convolutions = tuple[tuple[int, int, int], ...]
+
+
+def leaf_spaces(space: Space) -> Nest:
+    if isinstance(space, spaces.Dict):
+        return {key: leaf_spaces(part) for key, part in space.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(map(leaf_spaces, space))
+    if not isinstance(
+        space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary
+    ):
+        raise ValueError(f"DQN cannot read a {type(space).__name__} observation. Make it a Box.")
+    return space
+
+
+def make_encoder(space: Space, config: AgentConfig) -> nn.Module:
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        return Joined(leaf_spaces(space), config)
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        return OneHot(space)
+    axes = image_axes(leaf_spaces(space).shape)
+    return Image(space, axes, config) if axes else Flat(space, config)
+
+
+def has_image(space: Space) -> bool:
+    shapes = [(leaf.shape, image_axes(leaf.shape)) for leaf in leaves(leaf_spaces(space))]
+    return any(axes and min(shape[a] for a in axes) >= SMALLEST_IMAGE for shape, axes in shapes)
+
+
+def image_axes(shape: tuple[int, ...]) -> tuple[int, int] | None:
+    """The axes of height and width, if this is an image or a grid. All others are channels."""
+    n = len(shape)
+    if n < 3:
+        return (0, 1) if n == 2 and min(shape) >= SMALLEST_IMAGE else None
+    a, b, c = shape[-3:]
+    channels_last = a == b if b in (a, c) else c < a
+    axes = (n - 3, n - 2) if channels_last else (n - 2, n - 1)
+    return axes if min(shape[axis] for axis in axes) >= SMALLEST_GRID else None
+
+
+def _holds_pixels(space: Any) -> bool:
+    return isinstance(space, spaces.Box) and space.low.min() == 0 and space.high.max() == 255
+
+
+class Flat(nn.Module):
+    def __init__(self, space: Space, config: AgentConfig) -> None:
+        super().__init__()
+        self._pixels = (config.pixel_offset, config.pixel_scale) if _holds_pixels(space) else None
+
+    def forward(self, obs: Tensor) -> Tensor:
+        x = (obs if obs.ndim == 2 else obs.reshape(len(obs), -1)).float()
+        return (x - self._pixels[0]) / self._pixels[1] if self._pixels else x
+
+
+class OneHot(nn.Module):
+    offsets: Tensor
+
+    def __init__(self, space: Any) -> None:
+        super().__init__()
+        sizes = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec).astype(int)
+        self._width = int(sizes.sum())
+        offsets = np.cumsum(sizes) - sizes - np.ravel(space.start).astype(int)
+        self.register_buffer("offsets", torch.as_tensor(offsets), persistent=False)
+
+    def forward(self, obs: Tensor) -> Tensor:
+        ones = obs.reshape(len(obs), -1).long() + self.offsets
+        return torch.zeros(len(obs), self._width, device=obs.device).scatter_(1, ones, 1.0)
+
+
+class Image(nn.Module):
+    """Convolutions, with channels last in memory: processors run that layout faster."""
+
+    def __init__(self, space: Any, axes: tuple[int, int], config: AgentConfig) -> None:
+        super().__init__()
+        self._size = size = (space.shape[axes[0]], space.shape[axes[1]])
+        self._order = (
+            0,
+            *(a + 1 for a in axes),
+            *(a + 1 for a in range(len(space.shape)) if a not in axes),
+        )
+        self._config, self._is_small, self._pixels = (
+            config,
+            min(size) < SMALLEST_IMAGE,
+            _holds_pixels(space),
+        )
+        self.layers, self._pads = nn.ModuleList(), []
+        channels = math.prod(space.shape) // math.prod(size)
+        for width, kernel, stride in config.convolutions or default_convolutions(size):
+            pads = [same_padding(side, kernel, stride) * config.same_padding for side in size]
+            size = tuple((s + p - kernel) // stride + 1 for s, p in zip(size, pads, strict=True))
+            if min(size) < 1:
+                raise ValueError(f"an image of {self._size} is too small for these convolutions")
+            self._pads.append((0, pads[1] % 2, 0, pads[0] % 2))
+            self.layers.append(
+                nn.Conv2d(channels, width, kernel, stride, (pads[0] // 2, pads[1] // 2))
+            )
+            channels = width
+        self.layers.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def forward(self, obs: Tensor) -> Tensor:
+        x = self._scaled(obs.permute(self._order).reshape(len(obs), *self._size, -1))
+        x = x.permute(0, 3, 1, 2)
+        with torch.autocast(x.device.type, torch.bfloat16, enabled=self._config.bfloat16):
+            for layer, pads in zip(self.layers, self._pads, strict=True):
+                x = layer(F.pad(x, pads) if any(pads) else x).relu_()
+        return x.permute(0, 2, 3, 1).flatten(1).float()
+
+    def _scaled(self, image: Tensor) -> Tensor:
+        x = image.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+        if not self._pixels:
+            return x
+        if (
+            self._is_small
+        ):  # Bytes in a small grid may be pixels or codes, such as MiniGrid's 0..10.
+            return x.log1p_()
+        if self._config.pixel_offset:
+            x.sub_(self._config.pixel_offset)
+        return x.mul_(1 / self._config.pixel_scale)
+
+
+def same_padding(side: int, kernel: int, stride: int) -> int:
+    """The padding, on both ends together, that leaves ceil(side / stride) outputs."""
+    return max(0, (math.ceil(side / stride) - 1) * stride + kernel - side)
+
+
+def default_convolutions(size: tuple[int, ...]) -> Convolutions:
+    """The usual ones, and then as many halvings as a large image needs."""
+    layers: Convolutions = NATURE_CNN if min(size) >= SMALLEST_IMAGE else GRID_CNN
+    while True:
+        sides = size
+        for _, kernel, stride in layers:
+            sides = tuple((side - kernel) // stride + 1 for side in sides)
+        if layers[-1][0] * math.prod(sides) <= MOST_FEATURES or min(sides) < 3:
+            return layers
+        layers = (*layers, (64, 3, 2))
+
+
+class Joined(nn.Module):
+    """The features of each part of a Dict or a Tuple, side by side."""
+
+    def __init__(self, parts: Nest, config: AgentConfig) -> None:
+        super().__init__()
+        self._spaces = parts
+        self.parts = nn.ModuleList(make_encoder(space, config) for space in leaves(parts))
+
+    def forward(self, obs: Nest) -> Tensor:
+        inputs = leaves(
+            map_leaves(lambda _, leaf: leaf, self._spaces, obs)
+        )  # By key, not by order.
+        return torch.cat([part(x) for part, x in zip(self.parts, inputs, strict=True)], dim=1)
+
+
+class Custom(nn.Module):
+    """A user's encoder. It gets discrete parts as int64, and all others as unscaled float32."""
+
+    def __init__(self, module: nn.Module, space: Space) -> None:
+        super().__init__()
+        self.module, self._spaces = module, leaf_spaces(space)
+
+    def forward(self, obs: Nest) -> Tensor:
+        return self.module(map_leaves(_as_input, self._spaces, obs)).flatten(1)
+
+
+def _as_input(space: Space, leaf: Tensor) -> Tensor:
+    return (
+        leaf.long() if isinstance(space, spaces.Discrete | spaces.MultiDiscrete) else leaf.float()
+    )

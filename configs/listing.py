@@ -1,0 +1,47 @@
+"""Presets as text, for `relive presets`."""
+
+import dataclasses
+from pathlib import Path
+
+import tomli_w
+
+from .files import FIELDS, PRESETS, find, load, read_toml
+
+
+def overview() -> str:
+    """A preset's first line says what it is."""
+    titles = {name: path.read_text("utf-8").splitlines()[0] for name, path in PRESETS.items()}
+    return "\n".join(
+        f"{name:<18}{title.removeprefix('# ')}" for name, title in sorted(titles.items())
+    )
+
+
+def in_full(name: str) -> str:
+    """A runnable file: every setting with the comment of the preset that gives it."""
+    config, path = dataclasses.asdict(load(name)), find(name)
+    comments: dict[str, str] = {}
+    headers = []
+    for file in _lineage(path):
+        lines = file.read_text("utf-8-sig").splitlines()
+        headers += [line for line in lines if line.startswith("#")]
+        settings = (line.partition("#") for line in lines if "=" in line.partition("#")[0])
+        comments = {code.split("=")[0].strip(): comment for code, _, comment in settings} | comments
+    lines = []
+    for key, value in config.items():
+        if key != "out":
+            comment = comments.get(key, f" default: {FIELDS[key].metadata['help']}")
+            lines.append(f"{f'{key} = {_inline(value)}':<34}  #{comment}")
+    return "\n".join([*headers, "", *sorted(lines, key=lambda line: "# default: " in line)])
+
+
+def _lineage(path: Path) -> list[Path]:
+    parent = read_toml(path).get("extends")
+    return [path, *(_lineage(find(parent, path.parent)) if parent else [])]
+
+
+def _inline(value: object) -> str:
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{_inline(k)} = {_inline(v)}" for k, v in value.items()) + "}"
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(_inline, value))}]"
+    return tomli_w.dumps({"v": value})[4:].strip()

@@ -1,0 +1,165 @@
+"""Every setting of a run. The defaults are plain DQN. Lengths and periods count agent steps,
+summed over all envs."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from .values import ConfigError, Settings, setting
+
+TINY = 1e-30
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunConfig(Settings):
+    """The run"""
+
+    steps: int = setting(100_000, "steps to train for; no schedule is rescaled", 1)
+    seed: int = setting(0, "seeds the envs, the memory and the agent")
+    out: str = setting("", "the run's folder; by default a new one under runs/")
+    device: str = setting("auto", "auto, cpu, cuda or cuda:N")
+    threads: int = setting(0, "CPU threads; 0 takes one for vectors, up to 8 for images", 0, 1024)
+    checkpoint_every: int = setting(0, "steps between checkpoints; 0 spends 1% of the time on them")
+    log_every: int = setting(1_000, "steps between lines of loss, epsilon and mean maximum Q", 1)
+    tensorboard: bool = setting(False, "also write TensorBoard events")
+
+
+@dataclass(frozen=True, kw_only=True)
+class EnvConfig(Settings):
+    """The env"""
+
+    env: str = setting("CartPole-v1", "an id, package:Id, module:callable or file.py:callable")
+    env_kwargs: dict = setting({}, "keyword arguments of the env, as {is_slippery = false}")
+    wrappers: tuple[Any, ...] = setting((), 'each "module:Class" or {name = "module:Class", ...}')
+    num_envs: int = setting(1, "copies of the env that step together", 1, 4096)
+    async_envs: bool = setting(False, "run each copy in a process of its own, for slow envs")
+    frame_stack: int = setting(1, "observations in a stack", 1, 256)
+    max_episode_steps: int = setting(0, "truncate episodes at this length; 0 keeps the env's own")
+    clip_rewards: bool = setting(False, "learn from rewards clipped to -1..1; scores stay raw")
+    sticky_actions: float = setting(0.25, "Atari: chance that a frame repeats an action", 0, 1)
+    noop_max: int = setting(30, "Atari: a game starts with fewer no-op frames than this", 0, 1000)
+    frame_skip: int = setting(4, "Atari: frames for which an action is held", 1, 1000)
+    fire_on_reset: bool = setting(False, "Atari: press FIRE as a game starts")
+    life_loss_terminal: bool = setting(False, "Atari: learn as if a lost life ended the game")
+
+
+@dataclass(frozen=True, kw_only=True)
+class MemoryConfig(Settings):
+    """The memory"""
+
+    capacity: int = setting(100_000, "transitions held", 1, 2**31 - 1)
+    gamma: float = setting(0.99, "the discount of a step", 0, 1)
+    n_step: int = setting(1, "steps that a sampled transition spans", 1, 10_000)
+    prioritized: bool = setting(False, "draw transitions by their error")
+    alpha: float = setting(0.6, "exponent of the priorities", 0, 1)
+    beta: float = setting(0.4, "exponent of the importance weights when learning starts", 0, 1)
+    beta_steps: int = setting(0, "the step at which beta reaches 1; 0 keeps it fixed")
+    preload: str = setting("", "a saved memory or a Minari dataset to start the memory with")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScheduleConfig(Settings):
+    """When to explore and learn"""
+
+    learning_starts: int = setting(1_000, "steps before the first update")
+    random_warmup: bool = setting(True, "act at random until learning starts")
+    batch_size: int = setting(32, "transitions in an update", 1, 2**20)
+    update_every: int = setting(4, "steps between bursts of updates", 1)
+    updates_per_burst: int = setting(1, "updates in a burst", 1, 2**20)
+    target_every: int = setting(1_000, "steps between updates of the target network", 1)
+    epsilon_start: float = setting(1.0, "the first chance of a random action", 0, 1)
+    epsilon_end: float = setting(0.05, "the last chance of a random action", 0, 1)
+    epsilon_decay: Literal["linear", "exponential"] = setting("linear", "how epsilon falls")
+    epsilon_steps: int = setting(20_000, "steps to reach the end; exponential: to fall by e", 1)
+    epsilon_delay: int = setting(0, "steps before epsilon starts to fall")
+
+
+@dataclass(frozen=True, kw_only=True)
+class AgentConfig(Settings):
+    """The agent"""
+
+    double: bool = setting(False, "choose the next action with the online network")
+    dueling: bool = setting(False, "split the last hidden layer into value and advantage streams")
+    distribution: Literal["none", "categorical", "quantile"] = setting(
+        "none", "learn the return's mean, or its distribution (C51, QR-DQN)"
+    )
+    atoms: int = setting(51, "atoms or quantiles of a distribution", 2, 1024)
+    value_min: float = setting(-10.0, "categorical: the lowest atom", -1e30, 1e30)
+    value_max: float = setting(10.0, "categorical: the highest atom", -1e30, 1e30)
+    noisy: bool = setting(False, "explore with factorised noise in the dense layers")
+    noise_sigma: float = setting(0.5, "the first scale of that noise", 0, 100)
+    noise_truncated: bool = setting(False, "draw that noise from a normal cut off at 2")
+    layer_norm: bool = setting(False, "normalise each hidden dense layer")
+    target_tau: float = setting(1.0, "how far a target update moves; 1 is a hard copy", TINY, 1)
+    loss: Literal["huber", "squared", "clipped"] = setting(
+        "huber", "of the mean return; clipped limits weight times error to 1, as dqn_zoo does"
+    )
+    huber_threshold: float = setting(1.0, "where Huber and quantile losses turn linear")
+    optimizer: Literal["adam", "rmsprop", "torch-rmsprop"] = setting(
+        "adam", "RMSprop is centred, with eps inside the root; torch-rmsprop has it outside"
+    )
+    learning_rate: float = setting(1e-3, "the optimizer's step size", TINY)
+    optimizer_eps: float = setting(1e-8, "the optimizer's epsilon", TINY)
+    rmsprop_decay: float = setting(0.95, "decay of RMSprop's running means", 0, 0.999999)
+    max_grad_norm: float = setting(0.0, "limit of the gradient's norm; 0 is none")
+    hidden: tuple[int, ...] = setting((128, 128), "widths of the dense layers", 1, 2**16)
+    convolutions: tuple[tuple[int, int, int], ...] = setting(
+        (), "[channels, kernel, stride] of each; by default they follow the image's size", 1, 4096
+    )
+    same_padding: bool = setting(False, "pad convolutions as Dopamine does")
+    pixel_offset: float = setting(0.0, "subtracted from pixels of 0..255", 0, 255)
+    pixel_scale: float = setting(255.0, "which are then divided by this", TINY)
+    init: Literal["fan-in", "xavier"] = setting("fan-in", "how weights are first drawn")
+    shared_bias: bool = setting(False, "one output bias for all actions (Double DQN)")
+    encoder_grad_scale: float = setting(1.0, "scales the gradient entering the convolutions")
+    mask_key: str = setting("action_mask", "where obs or info holds legal actions; '' ignores it")
+    bfloat16: bool = setting(False, "run convolutions in bfloat16, faster on some processors")
+    cuda_pinned: bool = setting(False, "untested: upload batches while the GPU learns")
+    cuda_graph: bool = setting(False, "untested: run each update as a CUDA graph")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.value_min >= self.value_max:
+            raise ConfigError(f"value_min must be below value_max, which is {self.value_max}")
+        if self.huber_threshold == 0 and self.distribution == "none" and self.loss != "squared":
+            raise ConfigError("huber_threshold must be above 0, unless distribution is quantile")
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalConfig(Settings):
+    """The score"""
+
+    score: Literal["last", "best", "training"] = setting(
+        "last", "the last agent's, that of the best in validation, or the training return"
+    )
+    score_episodes: int = setting(100, "a training score is the mean of this many last episodes", 1)
+    score_steps: int = setting(0, "or, if above 0, of the episodes in this many last steps")
+    eval_episodes: int = setting(100, "fresh episodes in the final evaluation")
+    eval_epsilon: float = setting(0.0, "chance of a random action in evaluation", 0, 1)
+    eval_noise: bool = setting(False, "leave noisy layers on in evaluation")
+    eval_max_steps: int = setting(27_000, "truncate evaluation episodes at this length", 1)
+    eval_envs: int = setting(10, "copies of the env in evaluation", 1, 4096)
+    validate_every: int = setting(0, "steps between validations; 0 is never")
+    validation_episodes: int = setting(10, "episodes in a validation", 1)
+    validation_steps: int = setting(0, "or, if above 0, start episodes for this many steps")
+    held_out_states: int = setting(256, "states whose mean maximum Q is tracked")
+
+
+GROUPS = (RunConfig, EnvConfig, MemoryConfig, ScheduleConfig, AgentConfig, EvalConfig)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config(EvalConfig, AgentConfig, ScheduleConfig, MemoryConfig, EnvConfig, RunConfig):
+    """All the settings, flat: `learning_rate` in a file is `--learning-rate` as a flag."""
+
+    network: str = setting("", "module:callable or file.py:callable that makes your own encoder")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.score == "best" and not self.validate_every:
+            raise ConfigError("score = 'best' needs validations: set validate_every above 0")
+        for wrapper in self.wrappers:
+            if not isinstance(wrapper.get("name") if isinstance(wrapper, dict) else wrapper, str):
+                raise ConfigError(
+                    f'each of wrappers must be "module:Class" or {{name = "module:Class", ...}}, '
+                    f"not {wrapper!r}"
+                )

@@ -1,0 +1,34 @@
+"""What a run raises, and how an error from a user's code is put in one line."""
+
+import sysconfig
+import traceback
+from pathlib import Path
+
+_LIBRARIES = (sysconfig.get_path("purelib"), sysconfig.get_path("stdlib"), "<")
+_OURS = tuple(
+    str(Path(__file__).parent.with_name(name))
+    for name in ("agents", "configs", "memory", "training", "wrappers")
+)
+
+
+class RunError(RuntimeError):
+    """A run cannot start or go on. The message names the cause and the fix."""
+
+
+class Stopped(KeyboardInterrupt):
+    """Ctrl-C or SIGTERM ended the run, after a checkpoint."""
+
+    def __init__(self, signal_number: int, message: str = "") -> None:
+        super().__init__(message)
+        self.signal_number = signal_number
+
+
+def describe(error: BaseException) -> str:
+    """The error, with the last line of the user's own code that led to it."""
+    frames = traceback.extract_tb(error.__traceback__)
+    theirs = [f for f in frames if not f.filename.startswith(_LIBRARIES + _OURS)]
+    if frames and frames[-1].filename.startswith(_OURS) and str(error):
+        return str(error)
+    place = (theirs or frames)[-1:]
+    where = "".join(f" ({frame.filename}, line {frame.lineno})" for frame in place)
+    return f"{type(error).__name__}: {error}{where}"

@@ -1,0 +1,53 @@
+"""A flag for every setting. Its value is written as in a TOML file, and checked in the same way."""
+
+import argparse
+import dataclasses
+import tomllib
+from typing import Any, Literal, get_args, get_origin
+
+from ..configs.files import FIELDS
+from ..configs.schema import GROUPS, AgentConfig
+from ..configs.values import ConfigError
+
+
+def add_settings(parser: argparse.ArgumentParser, without: tuple[str, ...] = ()) -> None:
+    for kind in GROUPS:
+        group = parser.add_argument_group(kind.__doc__)
+        extra = [FIELDS["network"]] if kind is AgentConfig else []
+        for field in (*dataclasses.fields(kind), *extra):
+            if field.name not in without:
+                _add(group, field)
+
+
+def _add(group: Any, field: dataclasses.Field) -> None:
+    options: dict[str, Any] = {"default": argparse.SUPPRESS}
+    if field.type is bool:
+        options["action"] = argparse.BooleanOptionalAction
+    elif get_origin(field.type) is Literal:
+        options["metavar"] = "|".join(get_args(field.type))
+    else:
+        names: dict[Any, str] = {int: "N", float: "X", str: "TEXT", dict: "TABLE"}
+        options["metavar"] = names.get(field.type, "LIST")
+    flag = "--" + field.name.replace("_", "-")
+    group.add_argument(flag, help=field.metadata["help"].replace("%", "%%"), **options)
+
+
+def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:
+    return {key: parse(key, value) for key, value in vars(arguments).items() if key in FIELDS}
+
+
+def parse(key: str, text: Any) -> Any:
+    kind = FIELDS[key].type
+    if not isinstance(text, str) or kind is str or get_origin(kind) is Literal:
+        return text
+    try:
+        return tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:
+        pass
+    try:
+        return float(text)  # Such as .5, which TOML does not allow.
+    except ValueError:
+        example = (
+            "a number" if kind in (int, float) else "TOML, such as '[64, 64]' or '{a = \"b\"}'"
+        )
+        raise ConfigError(f"--{key.replace('_', '-')} takes {example}, not {text!r}") from None

@@ -1,0 +1,86 @@
+"""Between a user's function and its name, `module:callable` or `file.py:callable`."""
+
+import functools
+import hashlib
+import importlib
+import importlib.util
+import sys
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from ..configs.values import nearest
+from .errors import RunError, describe
+
+NAMELESS = "<python>"  # Stands in a config for an object that cannot be imported.
+_importing: list[str] = []
+
+
+def import_module(name: str) -> ModuleType:
+    if name.endswith(".py") and not Path(name).is_file():
+        raise RunError(f"there is no file {name}")
+    if str(Path.cwd()) not in sys.path:  # As `python train.py` has it, but `relive` does not.
+        sys.path.append(str(Path.cwd()))
+    _importing.append(name)
+    try:
+        return (
+            _import_file(Path(name).resolve())
+            if name.endswith(".py")
+            else importlib.import_module(name)
+        )
+    except RunError:
+        raise
+    except ModuleNotFoundError as error:
+        raise RunError(f"cannot import {name}: {error}. Install it, or check the name.") from None
+    except Exception as error:
+        raise RunError(f"importing {name} failed with {describe(error)}") from error
+    finally:
+        _importing.pop()
+
+
+@functools.cache
+def _import_file(path: Path) -> ModuleType:
+    name = f"{path.stem}_{hashlib.sha256(bytes(path)).hexdigest()[:8]}"
+    spec: Any = importlib.util.spec_from_file_location(name, path)
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    sys.path.append(str(path.parent))
+    spec.loader.exec_module(module)
+    return module
+
+
+def refuse_while_importing() -> None:
+    if _importing:
+        raise RunError(
+            f"importing {_importing[-1]} starts a training run. Put its call of train under "
+            'if __name__ == "__main__":'
+        )
+
+
+def find(name: str, argument: str) -> Any:
+    """The callable called `name`. `argument` is how it would be passed to `train`."""
+    if name == NAMELESS:
+        raise RunError(
+            f"this run's {argument} came from Python and has no name to import. Pass it again: "
+            f"train({argument}=..., out=..., resume=True)."
+        )
+    module_name, _, attribute = name.rpartition(":")
+    if not module_name:
+        raise RunError(f"{name!r} must be module:callable or file.py:callable")
+    module = import_module(module_name)
+    try:
+        found = functools.reduce(getattr, attribute.split("."), module)
+    except AttributeError:
+        names = [name for name in dir(module) if not name.startswith("_")]
+        hint = f" Did you mean {nearest(attribute, names)}?" if names else ""
+        raise RunError(f"{module_name} has no {attribute!r}.{hint}") from None
+    if not callable(found):
+        raise RunError(f"{name} must be a function or a class, not {found!r:.80}")
+    return found
+
+
+def name_of(function: Any) -> str:
+    module = sys.modules.get(getattr(function, "__module__", ""))
+    name, file = getattr(function, "__qualname__", ""), getattr(module, "__file__", None) or ""
+    if module is None or getattr(module, name, None) is not function or not file.endswith(".py"):
+        return NAMELESS
+    return f"{module.__name__ if module.__package__ else Path(file).resolve()}:{name}"

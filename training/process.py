@@ -1,0 +1,69 @@
+"""What a run borrows from its process, and gives back: threads, torch's settings and signals."""
+
+import math
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from .errors import Stopped
+
+
+def usable_cores() -> int:
+    """The cores that this process may use, which in a container are fewer than the machine's."""
+    cores = (
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    )
+    try:
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        return min(cores, math.ceil(int(quota) / int(period)))
+    except (OSError, ValueError):
+        return cores
+
+
+@contextmanager
+def torch_settings(threads: int, seed: int) -> Iterator[None]:
+    import torch
+
+    was_threads, was_flushing = torch.get_num_threads(), (torch.tensor(1e-38) / 100).item() == 0
+    torch.set_num_threads(threads)
+    # Adam's averages decay into denormal numbers, on which many processors are very slow.
+    torch.set_flush_denormal(True)
+    try:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            yield
+    finally:
+        torch.set_num_threads(was_threads)
+        torch.set_flush_denormal(was_flushing)
+
+
+class StopRequests:
+    """Holds back Ctrl-C and SIGTERM until the loop is between steps. A second one acts at once."""
+
+    def __init__(self) -> None:
+        self._signal_number = 0
+        self._handlers: dict[int, Any] = {}
+
+    def __enter__(self) -> "StopRequests":
+        if threading.current_thread() is threading.main_thread():
+            self._handlers = {
+                n: signal.signal(n, self._note) for n in (signal.SIGINT, signal.SIGTERM)
+            }
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        for number, handler in self._handlers.items():
+            signal.signal(number, handler)
+
+    def _note(self, number: int, frame: object) -> None:
+        if self._signal_number == number == signal.SIGINT:
+            raise KeyboardInterrupt
+        self._signal_number = number
+
+    def check(self) -> None:
+        if self._signal_number:
+            raise Stopped(self._signal_number)

@@ -1,0 +1,150 @@
+"""`train`: from settings to a finished run."""
+
+import dataclasses
+import importlib.util
+import os
+import time
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from ..agents import DQN
+from ..agents.dqn import Encoder
+from ..agents.encoders import has_image
+from ..configs import Config
+from ..configs.files import to_toml
+from ..memory import ReplayMemory
+from . import folder, importing, settings
+from .checkpoint import Checkpoint
+from .envs import Factory, is_atari
+from .errors import RunError
+from .preloading import preload
+from .process import torch_settings, usable_cores
+from .session import Session
+from .summary import in_words
+from .trainer import Trainer, new_memory
+
+MOST_THREADS = 8  # A batch of 32 images has no work for more.
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+    agent: DQN
+    memory: ReplayMemory
+    summary: dict[str, Any]
+    folder: Path
+
+
+def train(
+    env: str | Factory = None,
+    preset: str | os.PathLike[str] | None = None,
+    *,
+    network: Encoder | str = None,
+    resume: bool = False,
+    quiet: bool = False,
+    **overrides: Any,
+) -> Result:
+    """Train a DQN, and leave the run in the folder `out`.
+
+    Args:
+        env: An id, or a function that makes one Gymnasium env.
+        preset: The name of a preset, or a TOML file. By default the env picks one.
+        network: Your own encoder, as for `DQN`.
+        resume: If `out` already holds this run, continue it.
+        quiet: Print nothing.
+        overrides: Any setting of `Config`, such as `steps=50_000` or `prioritized=True`.
+    """
+    importing.refuse_while_importing()
+    if not (env is None or isinstance(env, str) or callable(env)):
+        raise TypeError("give an id or a function that makes the env, such as lambda: MyEnv()")
+    for key, given in (("env", env), ("network", network)):
+        if given is not None:
+            overrides[key] = given if isinstance(given, str) else importing.name_of(given)
+    if resume and not overrides.get("out"):
+        raise RunError("resume=True needs out, the folder of the run")
+    resume = resume and Path(overrides["out"], folder.CONFIG).exists()
+    if resume:
+        config = settings.for_resumed_run(Path(overrides["out"]), preset, overrides)
+    else:
+        config = settings.for_new_run(preset, overrides)
+    if config.network and (network is None or isinstance(network, str)):
+        network = importing.find(config.network, "network")
+    return _run(config, env if callable(env) else None, network or None, resume, quiet)  # type: ignore[arg-type]
+
+
+def _run(config: Config, factory: Factory, network: Encoder, resume: bool, quiet: bool) -> Result:
+    started, path, saved = time.monotonic(), Path(config.out), None
+    if config.tensorboard and not importlib.util.find_spec("tensorboard"):
+        raise RunError("tensorboard needs a package: pip install 'relive-rl[tensorboard]'")
+    with ExitStack() as stack:
+        if resume:
+            stack.enter_context(folder.locked(path))
+            saved = _read_checkpoint(path, config)
+        elif config.out:
+            folder.require_unused(path)
+        trainer = _build(config, factory, network, saved, stack)
+        config = trainer.config
+        if not resume:  # Only now, so that bad input leaves no folder behind.
+            path = path if config.out else folder.new_folder(config)
+            stack.enter_context(folder.locked(path))
+            folder.require_unused(path)
+        folder.write_text(path / folder.CONFIG, to_toml(config))
+        if not quiet:
+            print(_introduction(trainer, path), flush=True)
+        session = Session(trainer, path, started, quiet)
+        summary = session.run(saved.state["metrics_bytes"] if saved else 0, resume)
+    if not quiet:
+        print(f"{in_words(summary)}\nThe model, metrics and curves are in {path}")
+    return Result(trainer.agent, trainer.memory, summary, path)
+
+
+def _read_checkpoint(path: Path, config: Config) -> Checkpoint | None:
+    if not (path / folder.CHECKPOINT).exists():
+        if (path / folder.SUMMARY).exists():
+            raise RunError(
+                f"{path} is finished and has no {folder.CHECKPOINT} to go on from. "
+                f"To train it anew, run its {folder.CONFIG}."
+            )
+        return None
+    saved = Checkpoint.read(path / folder.CHECKPOINT)
+    settings.require_same(dataclasses.asdict(config), saved.state["config"], str(saved.path))
+    step = saved.state["counters"]["step"]
+    if config.steps <= step - config.num_envs:
+        raise RunError(f"{path} is already at step {step:,}. Give --steps the new total.")
+    return saved
+
+
+def _build(
+    config: Config, factory: Factory, network: Encoder, saved: Checkpoint | None, stack: ExitStack
+) -> Trainer:
+    most = min(MOST_THREADS, usable_cores())
+    memory = saved.memory if saved else new_memory(config)
+    trainer = Trainer(
+        dataclasses.replace(config, threads=config.threads or most), factory, network, memory
+    )
+    stack.callback(trainer.env.close)
+    if not (config.threads or has_image(trainer.agent.observation_space)):
+        trainer.config = dataclasses.replace(config, threads=1)
+    stack.enter_context(torch_settings(trainer.config.threads, config.seed))
+    if saved:
+        saved.restore(trainer)
+    else:
+        trainer.player.start()
+        if config.preload:
+            preload(trainer)
+    return trainer
+
+
+def _introduction(trainer: Trainer, path: Path) -> str:
+    config, step = trainer.config, trainer.counters.step
+    weights = sum(p.numel() for p in trainer.agent.online.parameters())
+    lines = [
+        f"{f'Resuming at step {step:,}' if step else 'Training'} in {path}: {config.env}, seed "
+        f"{config.seed}, {weights:,} weights, device {trainer.agent.device}, threads {config.threads}"
+    ]
+    if trainer.factory is None and is_atari(config.env):
+        names = "sticky_actions frame_skip frame_stack noop_max fire_on_reset life_loss_terminal clip_rewards"
+        lines.append(
+            "Atari: " + ", ".join(f"{n} {getattr(config, n)}".lower() for n in names.split())
+        )
+    return "\n".join(lines)
