@@ -1,6 +1,7 @@
 """From an observation to a vector of features, by a rule for each kind of space."""
 
 import math
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from torch.nn import functional as F
 
 from ..configs import AgentConfig
 from ..memory.nest import Nest, leaves, map_leaves
+from .shortcuts import channels_last_pixels
 
 NATURE_CNN = ((32, 8, 4), (64, 4, 2), (64, 3, 1))  # Channels, kernel, stride (Mnih et al. 2015).
 GRID_CNN = ((16, 3, 1),)  # MinAtar's (Young and Tian 2019).
@@ -90,50 +92,45 @@ class Image(nn.Module):
 
     def __init__(self, space: Any, axes: tuple[int, int], config: AgentConfig) -> None:
         super().__init__()
-        self._size = size = (space.shape[axes[0]], space.shape[axes[1]])
-        self._order = (
-            0,
-            *(a + 1 for a in axes),
-            *(a + 1 for a in range(len(space.shape)) if a not in axes),
-        )
-        self._config, self._is_small, self._pixels = (
-            config,
-            min(size) < SMALLEST_IMAGE,
-            _holds_pixels(space),
-        )
-        self.layers, self._pads = nn.ModuleList(), []
-        channels = math.prod(space.shape) // math.prod(size)
-        for width, kernel, stride in config.convolutions or default_convolutions(size):
-            pads = [same_padding(side, kernel, stride) * config.same_padding for side in size]
-            size = tuple((s + p - kernel) // stride + 1 for s, p in zip(size, pads, strict=True))
-            if min(size) < 1:
-                raise ValueError(f"an image of {self._size} is too small for these convolutions")
-            self._pads.append((0, pads[1] % 2, 0, pads[0] % 2))
-            self.layers.append(
-                nn.Conv2d(channels, width, kernel, stride, (pads[0] // 2, pads[1] // 2))
-            )
-            channels = width
-        self.layers.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self._size = (space.shape[axes[0]], space.shape[axes[1]])
+        channel_axes = [axis for axis in range(len(space.shape)) if axis not in axes]
+        self._order = (0, *(axis + 1 for axis in (*axes, *channel_axes)))
+        self._config, self._pixels = config, _holds_pixels(space)
+        channels = math.prod(space.shape[axis] for axis in channel_axes)
+        self.layers, self._pads = _convolutions(channels, self._size, config)
 
     def forward(self, obs: Tensor) -> Tensor:
         x = self._scaled(obs.permute(self._order).reshape(len(obs), *self._size, -1))
-        x = x.permute(0, 3, 1, 2)
-        with torch.autocast(x.device.type, torch.bfloat16, enabled=self._config.bfloat16):
+        x, halved = x.permute(0, 3, 1, 2), self._config.bfloat16
+        with torch.autocast(x.device.type, torch.bfloat16) if halved else nullcontext():
             for layer, pads in zip(self.layers, self._pads, strict=True):
                 x = layer(F.pad(x, pads) if any(pads) else x).relu_()
         return x.permute(0, 2, 3, 1).flatten(1).float()
 
     def _scaled(self, image: Tensor) -> Tensor:
-        x = image.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
-        if not self._pixels:
-            return x
-        if (
-            self._is_small
-        ):  # Bytes in a small grid may be pixels or codes, such as MiniGrid's 0..10.
-            return x.log1p_()
-        if self._config.pixel_offset:
-            x.sub_(self._config.pixel_offset)
-        return x.mul_(1 / self._config.pixel_scale)
+        if self._pixels and min(self._size) >= SMALLEST_IMAGE:
+            return channels_last_pixels(image, self._config.pixel_offset, self._config.pixel_scale)
+        # Bytes in a small grid may be pixels, or codes such as MiniGrid's 0 to 10. Both fit a log.
+        grid = image.float().contiguous()
+        return grid.log1p() if self._pixels else grid
+
+
+def _convolutions(
+    channels: int, size: tuple[int, ...], config: AgentConfig
+) -> tuple[nn.ModuleList, list[tuple[int, ...]]]:
+    """The layers, and the odd row and column of padding that each needs besides its own."""
+    layers, odd_pads = nn.ModuleList(), list[tuple[int, ...]]()
+    for width, kernel, stride in config.convolutions or default_convolutions(size):
+        pads = [same_padding(side, kernel, stride) * config.same_padding for side in size]
+        if min(size) + min(pads) < kernel:
+            raise ValueError(
+                f"a kernel of {kernel} does not fit in {size}. Use fewer convolutions."
+            )
+        size = tuple((s + pad - kernel) // stride + 1 for s, pad in zip(size, pads, strict=True))
+        layers.append(nn.Conv2d(channels, width, kernel, stride, (pads[0] // 2, pads[1] // 2)))
+        odd_pads.append((0, pads[1] % 2, 0, pads[0] % 2))
+        channels = width
+    return layers.to(memory_format=torch.channels_last), odd_pads  # type: ignore[call-overload]
 
 
 def same_padding(side: int, kernel: int, stride: int) -> int:

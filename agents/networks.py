@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from gymnasium import Space
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from ..configs import AgentConfig
 from ..memory.nest import Nest, map_leaves
 from .encoders import Custom, leaf_spaces, make_encoder
+from .shortcuts import linear
 
 Noise = Iterator[Tensor] | None
 
@@ -38,11 +38,11 @@ class Dense(nn.Module):
             self.bias_sigma = nn.Parameter(torch.full((outputs,), sigma))
 
     def forward(self, x: Tensor, noise: Noise = None) -> Tensor:
-        y = F.linear(x, self.weight, self.bias)
+        y = linear(x, self.weight, self.bias)
         if noise is not None:
             # The weights' noise is an outer product, so it can be applied without being formed.
             into, out_of = next(noise), next(noise)
-            y = torch.addcmul(y, F.linear(x * into, self.weight_sigma, self.bias_sigma), out_of)
+            y = torch.addcmul(y, linear(x * into, self.weight_sigma, self.bias_sigma), out_of)
         if not self.is_hidden:
             return y
         return (y if self.norm is None else self.norm(y)).relu_()

@@ -32,6 +32,9 @@ def torch_settings(threads: int, seed: int) -> Iterator[None]:
     torch.set_num_threads(threads)
     # Adam's averages decay into denormal numbers, on which many processors are very slow.
     torch.set_flush_denormal(True)
+    # Once it has freed a block this large, glibc keeps smaller ones for reuse. Otherwise it asks
+    # the system for fresh pages for each batch and gradient, which can double an update's time.
+    torch.empty(31 * 2**20, dtype=torch.uint8)
     try:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
