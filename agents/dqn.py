@@ -16,6 +16,7 @@ from ..memory.nest import Nest
 from . import model_file
 from .actions import Actions
 from .devices import GraphedUpdate, Uploader, find_device
+from .fusing import Fused, can_fuse
 from .inputs import Inputs, Transitions
 from .losses import best_action
 from .networks import QNetwork
@@ -64,6 +65,8 @@ class DQN:
         self._update_once: Callable[..., tuple[Tensor, Tensor]] = self._update
         if config.cuda_graph and self.device.type == "cuda":
             self._update_once = GraphedUpdate(self._update)
+        parts = self.online, self.target, self._optimizer, config
+        self._fused = Fused(*parts) if can_fuse(self.online, config, self.device) else None
 
     # Learning
 
@@ -72,16 +75,18 @@ class DQN:
 
         With several `updates`, each takes an equal part of the batch, in order.
         """
-        if len(batch) % checks.count("updates", updates):
+        if len(batch) % checks.count("updates", updates) or not len(batch):
             raise ValueError(f"a batch of {len(batch)} cannot be split into {updates} equal parts")
-        data = self._upload(self._inputs.transitions(batch))
+        data = self._inputs.transitions(batch)
+        if self._fused:
+            self.loss, errors = self._fused.learn(data, updates)
+            return errors
         results = [
             self._update_once(part, target_outputs, self._noise(), self._noise(self.config.double))
-            for part, target_outputs in self._with_target_outputs(data, updates)
+            for part, target_outputs in self._with_target_outputs(self._upload(data), updates)
         ]
-        losses, errors = zip(*results, strict=True)
-        self.loss = losses[0] if updates == 1 else torch.stack(losses).mean()
-        return errors[0] if updates == 1 else torch.cat(errors)
+        self.loss = torch.stack([loss for loss, _ in results]).mean()
+        return torch.cat([errors for _, errors in results])
 
     def _update(
         self, batch: Transitions, target_outputs: Tensor, noise: Any, next_noise: Any
@@ -123,7 +128,9 @@ class DQN:
             )
 
     def _noise(self, wanted: bool = True, rng: np.random.Generator | None = None) -> Tensor | None:
-        return self._upload(self.online.draw_noise(rng or self._rng)) if wanted else None
+        if not (wanted and self.config.noisy):
+            return None
+        return self._upload(self.online.draw_noise(rng or self._rng))
 
     # Acting
 
@@ -149,7 +156,7 @@ class DQN:
             indices = self._actions.random(rng, rows, legal)
         else:
             values = self._values(obs, self._noise(noise, rng))
-            indices = best_action(values, self._upload(legal)).numpy(force=True)
+            indices = (values if legal is None else np.where(legal, values, -np.inf)).argmax(axis=1)
             if exploring:
                 indices = np.where(explores, self._actions.random(rng, rows, legal), indices)
         actions = self._actions.for_env(indices)
@@ -158,12 +165,14 @@ class DQN:
     def values(self, obs: Nest) -> np.ndarray:
         """The Q-value of every action, for one observation or a batch."""
         obs, _, is_batch = self._inputs.batch_of(obs)
-        values = self._values(obs, None).numpy(force=True)
+        values = self._values(obs, None)
         return values if is_batch else values[0]
 
-    def _values(self, obs: Nest, noise: Tensor | None) -> Tensor:
-        with torch.no_grad():
-            return self._returns.values(self.online(self._upload(obs), noise))
+    def _values(self, obs: Nest, noise: Tensor | None) -> np.ndarray:
+        if self._fused:
+            return self._fused.values(obs)
+        with torch.inference_mode():
+            return self._returns.values(self.online(self._upload(obs), noise)).numpy(force=True)
 
     # Files
 

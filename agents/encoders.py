@@ -65,11 +65,11 @@ def _holds_pixels(space: Any) -> bool:
 class Flat(nn.Module):
     def __init__(self, space: Space, config: AgentConfig) -> None:
         super().__init__()
-        self._pixels = (config.pixel_offset, config.pixel_scale) if _holds_pixels(space) else None
+        self.pixels = (config.pixel_offset, config.pixel_scale) if _holds_pixels(space) else None
 
     def forward(self, obs: Tensor) -> Tensor:
         x = (obs if obs.ndim == 2 else obs.reshape(len(obs), -1)).float()
-        return (x - self._pixels[0]) / self._pixels[1] if self._pixels else x
+        return (x - self.pixels[0]) / self.pixels[1] if self.pixels else x
 
 
 class OneHot(nn.Module):

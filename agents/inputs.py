@@ -73,9 +73,15 @@ class Inputs:
             batch = batch.map(lambda tensor: tensor.numpy(force=True))
         if batch.mask is not None or batch.action is None or isinstance(batch.action, Mapping):
             raise ValueError("DQN learns from memory.sample(n), of transitions with actions")
-        obs, rows, _ = self.batch_of(batch.obs)
-        legal = self.legal(batch.next_obs, batch.next_extras.get(self._mask_key), rows)
-        # A state that allows no action is worth nothing.
-        discount = batch.discount if legal is None else batch.discount * legal.any(axis=1)
+        (obs, rows, _), (next_obs, next_rows, _) = map(self.batch_of, (batch.obs, batch.next_obs))
         action = self._actions.indices(batch.action)
-        return Transitions(obs, action, batch.reward, batch.next_obs, discount, batch.weight, legal)
+        columns = batch.reward, batch.discount, batch.weight
+        reward, discount, weight = (np.ascontiguousarray(x, np.float32) for x in columns)
+        if {(next_rows,), action.shape, reward.shape, discount.shape, weight.shape} != {(rows,)}:
+            raise ValueError(
+                f"every column of the batch must have one entry for each of {rows} rows"
+            )
+        legal = self.legal(next_obs, batch.next_extras.get(self._mask_key), rows)
+        if legal is not None:  # A state that allows no action is worth nothing.
+            discount = discount * legal.any(axis=1)
+        return Transitions(obs, action, reward, next_obs, discount, weight, legal)

@@ -94,10 +94,8 @@ class QNetwork(nn.Module):
     def _by_action(self, outputs: Tensor) -> Tensor:
         return outputs.unflatten(1, (-1, *self._atoms)) if self._atoms else outputs
 
-    def draw_noise(self, rng: np.random.Generator) -> np.ndarray | None:
-        """The noise of all layers for one pass, or None if they have none."""
-        if not self.noise_sizes:
-            return None
+    def draw_noise(self, rng: np.random.Generator) -> np.ndarray:
+        """The noise of all layers for one pass."""
         normal = rng.standard_normal(sum(self.noise_sizes), np.float32)
         while self._config.noise_truncated and (outside := abs(normal) > 2).any():
             normal[outside] = rng.standard_normal(outside.sum(), np.float32)

@@ -13,6 +13,12 @@ from numba.extending import intrinsic
 
 BYTE, INT32, INT64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 BYTES16 = ir.VectorType(BYTE, 16)
+_HELPER: dict[str, Any] = {
+    "error_model": "numpy",
+    "no_cpython_wrapper": True,
+    "no_cfunc_wrapper": True,
+    "_nrt": False,
+}
 
 
 def kernel(function: Callable[..., Any]) -> Any:
@@ -25,9 +31,12 @@ def kernel(function: Callable[..., Any]) -> Any:
 
 def helper(function: Callable[..., Any]) -> Any:
     """Like `kernel`, for a function that only compiled code calls. It allocates no arrays."""
-    return numba.njit(
-        error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False
-    )(function)
+    return numba.njit(**_HELPER)(function)
+
+
+def vectorized(function: Callable[..., Any]) -> Any:
+    """A `helper` whose sums may be added up in any order, as vector instructions need."""
+    return numba.njit(**_HELPER, fastmath={"reassoc", "contract"})(function)
 
 
 def _operation(emit: Callable[..., Any]) -> Any:

@@ -1,0 +1,120 @@
+"""When an agent can use fused.py, and how its torch tensors are handed to it."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..configs import AgentConfig
+from ..memory.nest import Nest
+from . import fused
+from .devices import Uploader
+from .encoders import Custom, Flat
+from .inputs import Transitions
+from .networks import QNetwork
+from .optimizers import Optimizer
+from .tiles import COLUMNS
+
+MOST_WEIGHTS, WIDEST = 2**19, 2048  # Past these, torch's threads and caching win.
+
+
+def can_fuse(network: QNetwork, config: AgentConfig, device: torch.device) -> bool:
+    extras = config.dueling or config.noisy or config.layer_norm or config.shared_bias
+    is_plain = not extras and config.distribution == "none" and config.loss != "clipped"
+    learns_features = isinstance(network.encoder, Custom) or any(
+        True for _ in network.encoder.parameters()
+    )
+    is_small = (
+        sum(p.numel() for p in network.parameters()) <= MOST_WEIGHTS
+        and max(max(p.shape) for p in network.parameters()) <= WIDEST
+    )
+    return (
+        config.fused
+        and device.type == "cpu"
+        and config.optimizer == "adam"
+        and is_plain
+        and is_small
+        and not learns_features
+    )
+
+
+class Fused:
+    """The networks and the optimizer stay usable as before: their tensors become views of ours."""
+
+    def __init__(
+        self, online: QNetwork, target: QNetwork, optimizer: Optimizer, config: AgentConfig
+    ) -> None:
+        self._encoder, self._optimizer = online.encoder, optimizer
+        self._upload = Uploader(torch.device("cpu"), pinned=False)
+        self._groups: list[Any] = [list(network.parameters()) for network in (online, target)]
+        self._groups += [optimizer.means, optimizer.squares]
+        matrices = self._groups[0][::2]
+        self._widths = np.array([matrices[0].shape[1], *map(len, matrices)])
+        self._units = np.zeros((len(self._widths), self._widths.max()), np.float32)
+        is_squared = config.loss == "squared"
+        self._settings = np.array([
+            config.learning_rate, config.optimizer_eps, config.max_grad_norm or math.inf,
+            math.inf if is_squared else config.huber_threshold, 1 + is_squared, config.double,
+        ])  # fmt: skip
+        self._is_identity = isinstance(self._encoder, Flat) and not self._encoder.pixels
+        self._buffers: dict[int, list[np.ndarray]] = {}
+        self._share()
+
+    def _share(self) -> None:
+        sizes = [tensor.numel() for tensor in self._groups[0]]
+        self._flat = torch.empty(4, sum(sizes))
+        for tensors, row in zip(self._groups, self._flat, strict=True):
+            for tensor, place in zip(tensors, row.split(sizes), strict=True):
+                tensor.data = place.view_as(tensor).copy_(tensor.data)
+        self._array = self._flat.numpy()
+
+    @property
+    def _state(self) -> np.ndarray:
+        if self._groups[0][0].data_ptr() != self._flat.data_ptr():  # As in a copy of the agent.
+            self._share()
+        return self._array
+
+    def _features(self, obs: Nest) -> np.ndarray:
+        x = obs.reshape(len(obs), -1) if self._is_identity else self._encoder(self._upload(obs))
+        return np.array(x if self._is_identity else x.numpy(), np.float32, order="C")
+
+    def values(self, obs: Nest) -> np.ndarray:
+        features = self._features(obs)
+        out = np.empty((len(features), self._widths[-1]), np.float32)
+        fused.values(self._state[0], self._widths, features, self._units, out)
+        return out
+
+    def learn(self, data: Transitions, updates: int) -> tuple[torch.Tensor, torch.Tensor]:
+        size, steps = len(data.action) // updates, self._optimizer.steps
+        errors = np.empty(len(data.action), np.float32)
+        legal = (
+            np.zeros((0, 0), bool)
+            if data.next_legal is None
+            else np.ascontiguousarray(data.next_legal)
+        )
+        loss = fused.burst(
+            self._state, self._widths, steps.item(), self._settings, size, *self._workspace(size),
+            self._features(data.obs), data.action, data.reward, self._features(data.next_obs),
+            data.discount, data.weight, legal, errors,
+        )  # fmt: skip
+        steps += updates
+        return torch.from_numpy(np.array(loss, np.float32)), torch.from_numpy(errors)
+
+    def _workspace(self, size: int) -> list[np.ndarray]:
+        if size not in self._buffers:
+            layers, widest = len(self._widths), int(self._widths.max())
+            shapes = (
+                (4, layers, widest, _padded(size)),
+                (size, _padded(widest)),
+                (widest, _padded(widest)),
+            )
+            self._buffers = {
+                size: [torch.zeros(s).numpy() for s in (*shapes, self._flat.shape[1:])]
+            }
+        return self._buffers[size]
+
+
+def _padded(columns: int) -> int:
+    """Room for whole tiles, and a cache line more, so that rows do not compete for cache sets."""
+    return -(-columns // COLUMNS) * COLUMNS + 16
