@@ -122,6 +122,8 @@ class DQN:
     def update_target(self) -> None:
         """Copy the online network to the target, or move it `target_tau` of the way."""
         tau = self.config.target_tau
+        if self._fused and tau == 1:
+            return self._fused.copy_to_target()
         for target, online in zip(self.target.tensors, self.online.tensors, strict=True):
             target.lerp_(online, tau) if tau < 1 and target.is_floating_point() else target.copy_(
                 online
@@ -150,14 +152,13 @@ class DQN:
         """
         obs, rows, is_batch = self._inputs.batch_of(obs)
         legal, rng = self._inputs.legal_now(obs, mask, rows), rng or self._rng
-        explores = rng.random(rows) < epsilon if checks.fraction("epsilon", epsilon) else ()
-        exploring = np.count_nonzero(explores) if epsilon else 0
-        if exploring == rows:
+        explores = (rng.random(rows) < checks.fraction("epsilon", epsilon)).tolist()
+        if all(explores):  # No need to ask the network.
             indices = self._actions.random(rng, rows, legal)
         else:
             values = self._values(obs, self._noise(noise, rng))
             indices = (values if legal is None else np.where(legal, values, -np.inf)).argmax(axis=1)
-            if exploring:
+            if any(explores):
                 indices = np.where(explores, self._actions.random(rng, rows, legal), indices)
         actions = self._actions.for_env(indices)
         return actions if is_batch else actions[0].item() if actions.ndim == 1 else actions[0]

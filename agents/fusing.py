@@ -79,6 +79,9 @@ class Fused:
         x = obs.reshape(len(obs), -1) if self._is_identity else self._encoder(self._upload(obs))
         return np.array(x if self._is_identity else x.numpy(), np.float32, order="C")
 
+    def copy_to_target(self) -> None:
+        self._state[1] = self._state[0]
+
     def values(self, obs: Nest) -> np.ndarray:
         features = self._features(obs)
         out = np.empty((len(features), self._widths[-1]), np.float32)

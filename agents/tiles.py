@@ -7,13 +7,12 @@ does not notice a change to this file: delete `__pycache__` after editing it.
 from typing import Any
 
 from llvmlite import ir
-from numba.core import cgutils, codegen, config, types
+from numba.core import cgutils, types
 from numba.extending import intrinsic
 
-_WIDE = (
-    "+avx512f" in (config.CPU_FEATURES or codegen.get_host_cpu_features()) and not config.CPU_NAME
-)
-LANES, ROWS = (16, 8) if _WIDE else (8, 4)  # As many sums as the registers hold.
+from ..memory.compiled import HAS_AVX512
+
+LANES, ROWS = (16, 8) if HAS_AVX512 else (8, 4)  # As many sums as the registers hold.
 COLUMNS = 2 * LANES
 FLOAT, INT32, INT64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
 VECTOR = ir.VectorType(FLOAT, LANES)

@@ -140,6 +140,7 @@ class EvalConfig(Settings):
     eval_max_steps: int = setting(27_000, "truncate evaluation episodes at this length", 1)
     eval_envs: int = setting(10, "copies of the env in evaluation", 1, 4096)
     validate_every: int = setting(0, "steps between validations; 0 is never")
+    validation_starts: int = setting(0, "steps before the first validation")
     validation_episodes: int = setting(10, "episodes in a validation", 1)
     validation_steps: int = setting(0, "or, if above 0, start episodes for this many steps")
     held_out_states: int = setting(256, "states whose mean maximum Q is tracked")

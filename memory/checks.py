@@ -64,6 +64,8 @@ def _without_tensors(value: Any) -> Any:
 
 def per_step(name: str, value: Any, batch: tuple[int, ...]) -> np.ndarray:
     """One real number for each step, given as a scalar, a vector or a column."""
+    if type(value) is np.ndarray and value.shape == batch and value.dtype.kind in "bif":
+        return value
     array = as_array(value, name)
     if array.dtype.kind == "c":
         raise TypeError(f"{name} must be real, not {array.dtype}")
@@ -76,6 +78,8 @@ def per_step(name: str, value: Any, batch: tuple[int, ...]) -> np.ndarray:
 
 def rewards(value: Any, batch: tuple[int, ...]) -> np.ndarray:
     array = per_step("reward", value, batch)
+    if array.size <= 64 and sum(map(abs, array.ravel().tolist())) <= MAX_REWARD:  # The quick way.
+        return array
     valid = np.abs(array, dtype=np.float64) <= MAX_REWARD
     if not valid.all():
         raise ValueError(
@@ -87,9 +91,11 @@ def rewards(value: Any, batch: tuple[int, ...]) -> np.ndarray:
 
 def flags(name: str, value: Any, batch: tuple[int, ...]) -> np.ndarray:
     array = per_step(name, value, batch)
-    if array.dtype != bool and not np.isin(array, (0, 1)).all():
+    if array.dtype.kind == "b":
+        return array
+    if not np.isin(array, (0, 1)).all():
         raise ValueError(f"{name} must be True or False, not {value!r}")
-    return array.astype(bool, copy=False)
+    return array.astype(bool)
 
 
 def total_ram() -> int:

@@ -1,10 +1,13 @@
 """Compiled code that turns frames into records on the heap, and back.
 
 A record is a 12-byte header (size, base, debt) and then either a whole frame, called a key, or a
-patch that turns its base into it. A patch is a list of runs: 12 bits of distance from the last
-run's start, 4 bits of length, then 1 to 16 bytes. Each frame is a patch on the one before, so
-every `MAX_CHAIN` frames the chain starts again from its key, which bounds the cost of decoding.
-Frames too small to gain are stored bare, with no header. docs/file-formats.md has the bytes.
+patch that turns its base into it. A patch holds runs of 1 to 16 changed bytes. The bytes are read
+from its front, and from its back each run's place: 12 bits of distance from the last run's start
+and 4 bits of length. Kept apart, no read has to wait for the one before.
+
+Each frame is a patch on the last, so every `MAX_CHAIN` frames the chain starts again from its key,
+which bounds the cost of decoding. Frames too small to gain are stored bare, with no header.
+docs/file-formats.md has the bytes.
 
 Frames and records are named by address here. `heap` is the pair (address, shift), and the record
 with id i lies at `address + (i << shift)`.
@@ -23,6 +26,7 @@ from .compiled import (
     kernel,
     load32,
     lowest_bit,
+    prefetch,
     store32,
 )
 
@@ -37,7 +41,8 @@ Heap = tuple[int, int]
 @helper
 def _make_patch(patch: int, new: int, old: int, size: int) -> int:
     """Write the patch from `old` to `new`. Returns its size, or NONE if it saves too little."""
-    at = start = written = 0
+    at = start = written = places = 0
+    far_end = patch + 2 * size  # Where the places are collected, backwards.
     while at < size:
         changed = changed16(new + at, old + at)
         if changed == 0:
@@ -49,24 +54,27 @@ def _make_patch(patch: int, new: int, old: int, size: int) -> int:
         same = ~(changed16(new + at, old + at) | 1)
         # A run ends at three unchanged bytes: fewer cost less than the next run's two.
         length = min(lowest_bit(same & same >> 1 & same >> 2), size - at)
-        store32(patch + written, (at - start) << 4 | length - 1)
-        copy(patch + written + 2, new + at, 16)
-        start, at, written = at, at + length, written + 2 + length
-        if written > size - size // 4:
+        copy(patch + written, new + at, 16)
+        written, places = written + length, places + 2
+        store32(far_end - places - 2, ((at - start) << 4 | length - 1) << 16)
+        start, at = at, at + length
+        if written + places > size - size // 4:
             return NONE
-    return written
+    copy(patch + written, far_end - places, places)
+    return written + places
 
 
 @helper
 def _apply_patch(frame: int, record: int) -> None:
     at = record + HEADER
-    end = at + load32(record + SIZE)
-    while at < end:
-        run = load32(at) & 0xFFFF
+    place = at + load32(record + SIZE)
+    while at < place:
+        place -= 2
+        run = load32(place) & 0xFFFF
         frame += run >> 4
         length = (run & 15) + 1
-        copy_up_to16(frame, at + 2, length)
-        at += 2 + length
+        copy_up_to16(frame, at, length)
+        at += length
 
 
 @helper
@@ -123,6 +131,17 @@ def _decode(heap: Heap, leaf: Any, ids: np.ndarray, targets: np.ndarray, chain: 
         copy(targets[j], source, leaf.nbytes)
         for patch in range(patches - 1, -1, -1):
             _apply_patch(targets[j], chain[patch])
+
+
+@helper
+def _touch_headers(heap: Heap, size: int, ids: np.ndarray) -> None:
+    """Walk many chains a link at a time, so that their cache misses overlap. Uses up `ids`."""
+    for _ in range(MAX_CHAIN + 1):
+        for i in range(len(ids)):
+            if ids[i] != NONE:
+                ids[i] = _base(heap, ids[i], size)
+            if ids[i] != NONE:
+                prefetch(_address(heap, ids[i]))
 
 
 @helper
@@ -234,6 +253,8 @@ def read_frames(
         for j in range(leaf.frames):
             wanted[i, j] = ids[first[i], 0, leaf.column + j]
             wanted[i, leaf.frames + j] = ids[last[i], 1, leaf.column + j]
+    if leaf.packed:
+        _touch_headers(heap, leaf.nbytes, wanted.ravel().copy())
     for i in range(len(first)):
         for j in range(leaf.frames):
             targets[j] = np.int64(out.ctypes.data) + (i * leaf.frames + j) * leaf.nbytes
@@ -244,14 +265,15 @@ def read_frames(
 @helper
 def _patch_is_sound(record: int, size: int) -> bool:
     at, start = record + HEADER, 0
-    end = at + load32(record + SIZE)
-    while at < end:
-        run = load32(at) & 0xFFFF
+    place = at + load32(record + SIZE)
+    while at < place:
+        place -= 2
+        run = load32(place) & 0xFFFF
         start, length = start + (run >> 4), (run & 15) + 1
         if start + length > size:
             return False
-        at += 2 + length
-    return at == end
+        at += length
+    return at == place
 
 
 @helper

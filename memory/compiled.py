@@ -8,11 +8,14 @@ from typing import Any
 
 import numba
 from llvmlite import ir
-from numba.core import cgutils, types
+from numba.core import cgutils, codegen, config, types
 from numba.extending import intrinsic
 
 BYTE, INT32, INT64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 BYTES16 = ir.VectorType(BYTE, 16)
+HAS_AVX512 = not config.CPU_NAME and "+avx512bw" in (
+    config.CPU_FEATURES or codegen.get_host_cpu_features()
+)
 _HELPER: dict[str, Any] = {
     "error_model": "numpy",
     "no_cpython_wrapper": True,
@@ -103,8 +106,21 @@ def copy_up_to16(builder: Any, target: Any, source: Any, size: Any) -> None:
     sizes = builder.insert_element(BYTES16(None), builder.trunc(size, BYTE), INT32(0))
     sizes = builder.shuffle_vector(sizes, sizes, ir.VectorType(INT32, 16)(None))
     wanted = builder.icmp_signed("<", BYTES16(list(range(16))), sizes)
-    new, old = _load(builder, source, BYTES16), _load(builder, target, BYTES16)
-    _store(builder, target, builder.select(wanted, new, old))
+    new = _load(builder, source, BYTES16)
+    if not HAS_AVX512:
+        return _store(builder, target, builder.select(wanted, new, _load(builder, target, BYTES16)))
+    # Reading the target back stalls when the run before was close by. A masked store need not.
+    pointer = builder.inttoptr(target, BYTES16.as_pointer())
+    signature = ir.FunctionType(ir.VoidType(), [BYTES16, pointer.type, INT32, wanted.type])
+    store = cgutils.get_or_insert_function(builder.module, signature, "llvm.masked.store.v16i8.p0")
+    builder.call(store, [new, pointer, INT32(1), wanted])
+
+
+@_operation
+def prefetch(builder: Any, address: Any) -> None:
+    signature = ir.FunctionType(ir.VoidType(), [BYTE.as_pointer(), INT32, INT32, INT32])
+    function = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
+    builder.call(function, [builder.inttoptr(address, BYTE.as_pointer()), *map(INT32, (0, 2, 1))])
 
 
 @_operation

@@ -59,7 +59,9 @@ class Field:
     def arrays(self, value: Nest, batch: Shape = ()) -> list[np.ndarray]:
         """The leaves of `value`, checked against this field, with `batch` axes in front."""
         if self._is_leaf and type(value) is np.ndarray:
-            return [self.template.check(value, batch, self.exact_dtype)]
+            leaf = self.template
+            is_right = value.dtype is leaf.dtype and value.shape == batch + leaf.shape
+            return [value if is_right else leaf.check(value, batch, self.exact_dtype)]
         found: list[Any] = []
         _flatten_like(self.template, value, self.name, found)
         pairs = zip(self.leaves, found, strict=True)

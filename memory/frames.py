@@ -35,7 +35,7 @@ class Frames:
         self._block_units = largest * self._records_a_block
         self.block_bytes = self._block_units << self.shift
         self._records_a_row = 2 * layout.frames
-        self._scratch = np.zeros(layout.obs_bytes + int(records.max()) + codec.SLACK, np.uint8)
+        self._scratch = np.zeros(layout.obs_bytes + 2 * int(records.max()) + codec.SLACK, np.uint8)
         self.clear()
 
     def clear(self) -> None:
@@ -57,7 +57,7 @@ class Frames:
         return self.data.nbytes + self._blocks.nbytes + self._scratch.nbytes
 
     def has_room(self, rows: int) -> bool:
-        return self._free[0] * self._records_a_block >= rows * self._records_a_row
+        return self._free.item() * self._records_a_block >= rows * self._records_a_row
 
     def make_room(self, rows: int, oldest_key: int) -> None:
         """Free what no row needs any more, and grow if `rows` rows of noise might not fit."""

@@ -158,8 +158,7 @@ class ReplayMemory:
         With `rows="consecutive"` they follow one another in `stream` (0 by default). With
         `rows="parallel"` each belongs to another env: `stream` is a list, by default 0, 1, 2...
         """
-        first = leaves(obs)[:1]
-        batch = checks.as_array(first[0], "obs").shape[:1] if first else ()
+        batch = (obs if type(obs) is np.ndarray else _first_leaf(obs)).shape[:1]
         if not batch:
             raise ValueError("obs needs a leading axis with a row per step. For one step, use add.")
         streams = _streams(rows, stream, batch[0])
@@ -184,7 +183,8 @@ class ReplayMemory:
     ) -> tuple[Store, tuple[list[np.ndarray], list[np.ndarray], list[np.ndarray]]]:
         """The store to write to, and the leaves of obs, next_obs and the payload."""
         obs, action, extras, next_extras = parts
-        extras, next_extras = _named(extras), _named(next_extras)
+        extras = {} if extras is None else _named(extras)
+        next_extras = {} if next_extras is None else _named(next_extras)
         store = self._store
         if store is None:
             depth = self.frame_stack if history and self.frame_stack else 0
@@ -399,9 +399,11 @@ def _from_bytes(cls: type[ReplayMemory], saved: bytes) -> ReplayMemory:
     return cls.load(io.BytesIO(saved))
 
 
+def _first_leaf(obs: Nest) -> np.ndarray:
+    return checks.as_array((leaves(obs) or [0])[0], "obs")
+
+
 def _named(extras: Any) -> Mapping[str, Nest]:
-    if extras is None:
-        return {}
     if not isinstance(extras, Mapping):
         raise TypeError(f"extras must be a dict of columns, not a {type(extras).__name__}")
     return extras

@@ -44,6 +44,17 @@ class Staging:
         self.views = layout.obs_views(self.pairs[:, 0]) + layout.obs_views(self.pairs[:, 1])
         self.views += layout.payload_views(self.payload)
         self.nbytes = padded.nbytes + self.payload.nbytes + self.ids.nbytes + self.steps.nbytes
+        self.first_row = [view[0, ...] for view in self.views]
+        self._first_rows: list[np.ndarray] = []
+
+    def first_rows(self, count: int) -> list[np.ndarray]:
+        """`views` and the columns of `steps`, cut to `count` rows, which rarely changes."""
+        if not self._first_rows or len(self._first_rows[0]) != count:
+            columns = [
+                self.steps[name] for name in ("previous", "reward", "terminated", "truncated")
+            ]
+            self._first_rows = [view[:count] for view in self.views + columns]
+        return self._first_rows
 
 
 class Store:
@@ -68,16 +79,16 @@ class Store:
         return self.rows.written_slots * self.row_bytes + self.frames.nbytes + self._staging.nbytes
 
     def last_key(self, stream: Hashable) -> int:
-        key = self.last_keys.get(stream, NONE)
-        return key if self.rows.holds(key) else NONE
+        key, rows = self.last_keys.get(stream, NONE), self.rows
+        return key if rows.keys.item(key % rows.capacity) == key else NONE
 
     def write_one(
         self, arrays: list[np.ndarray], outcome: tuple[float, bool, bool], stream: Hashable
     ) -> None:
         """`arrays` are the leaves of obs, next_obs and the payload."""
         staging = self._staging
-        for view, array in zip(staging.views, arrays, strict=False):
-            view[0] = array
+        for view, array in zip(staging.first_row, arrays, strict=True):
+            view[...] = array
         staging.steps[0] = (self.last_key(stream), *outcome)
         self.last_keys[stream] = self._commit(1)
 
@@ -86,18 +97,13 @@ class Store:
         count, first_key = len(steps.streams), self.rows.next_key
         if count > self._staging.rows:
             self._staging = Staging(self.layout, count)
-        staging = self._staging
-        for view, array in zip(
-            staging.views, steps.obs + steps.next_obs + steps.payload, strict=True
-        ):
-            view[:count] = array
         previous, newest = [], {}  # type: list[int], dict[Hashable, int]
         for key, stream in enumerate(steps.streams, first_key):
             previous.append(newest[stream] if stream in newest else self.last_key(stream))
             newest[stream] = key
-        staged = staging.steps[:count]
-        staged["previous"], staged["reward"] = previous, steps.reward
-        staged["terminated"], staged["truncated"] = steps.terminated, steps.truncated
+        columns = (*steps.obs, *steps.next_obs, *steps.payload, previous, *steps[3:6])
+        for view, column in zip(self._staging.first_rows(count), columns, strict=True):
+            view[...] = column
         self._commit(count)
         self.last_keys.update(newest)
 

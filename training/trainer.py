@@ -131,8 +131,9 @@ class Trainer:
 
     @property
     def validation_is_due(self) -> bool:
-        counters = self.counters
-        return times_due(self.config.validate_every, counters.validated_at, counters.step) > 0
+        config, counters = self.config, self.counters
+        since = max(counters.validated_at, config.validation_starts - 1)
+        return times_due(config.validate_every, since, counters.step) > 0
 
     def validate(self, on_step: Callable[[int], None]) -> float:
         """Score the agent, and keep its weights if no earlier score was better."""

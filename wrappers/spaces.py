@@ -44,13 +44,15 @@ class Reader:
         self.read = _reader_of(map_space(self._leaf_reader, space, name), name)
 
     def _leaf_reader(self, space: Any, name: str) -> Callable[[Any], Any]:
-        shape, dtype = self._batch + space.shape, space.dtype
+        shape, dtype = self._batch + space.shape, np.dtype(space.dtype.name)
 
         def read(value: Any) -> np.ndarray:
-            if type(value) is np.ndarray and value.dtype == dtype and value.shape == shape:
+            if type(value) is np.ndarray and value.dtype is dtype and value.shape == shape:
                 return value.copy()
             array = _convert(value, name, shape, dtype)
-            self.converted |= isinstance(value, np.ndarray | float)
+            self.converted |= (
+                isinstance(value, np.ndarray | float) and np.result_type(value) != dtype
+            )
             return array
 
         return read

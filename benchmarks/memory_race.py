@@ -1,0 +1,197 @@
+"""Races the memory against cpprb and Stable-Baselines3, taking turns in one process.
+
+python benchmarks/memory_race.py [--plot docs/images/memory.png]
+"""
+
+import argparse
+import gc
+import itertools
+import multiprocessing
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import gymnasium as gym
+import machine
+import numpy as np
+import psutil
+from atari_frames import GAMES, recording, transitions
+from contenders import Cpprb, Relive, StableBaselines3, in_own_layout
+
+from relive.wrappers import capture
+
+CONTENDERS = (Relive, Cpprb, StableBaselines3)
+ATARI = gym.spaces.Box(0, 255, (4, 84, 84), np.uint8)
+VECTOR = gym.spaces.Box(-np.inf, np.inf, (4,), np.float32)
+TURN = 50  # Calls that one contender makes before the next takes over.
+Figures = dict[str, float]
+
+
+class Playback(gym.Env):
+    """Plays recorded steps, so that the env's own time is small and the same with and without."""
+
+    def __init__(self, space: gym.Space) -> None:
+        self.observation_space, self.action_space = space, gym.spaces.Discrete(18)
+        self.next_step: tuple = ()
+
+    def reset(self, *, seed: Any = None, options: Any = None) -> tuple:
+        return self.next_step[0], {}
+
+    def step(self, action: int) -> tuple:
+        return self.next_step[3], self.next_step[2], self.next_step[4], False, {}
+
+
+def player(env: gym.Env) -> Callable[..., None]:
+    playback, needs_reset = env.unwrapped, True
+
+    def play(*step: Any) -> None:
+        nonlocal needs_reset
+        playback.next_step = step
+        if needs_reset:
+            env.reset()
+        needs_reset = env.step(step[1])[2]
+
+    return play
+
+
+def race_adds(contenders: list[Any], space: gym.Space, steps: Iterable[tuple]) -> Figures:
+    """Mean microseconds a step. Ours is what `capture` adds to the env's own."""
+    ours, steps, count = contenders[0], iter(steps), 0
+    adds = {contender: contender.add for contender in contenders}
+    adds |= {ours: player(capture(Playback(space), ours.memory)), None: player(Playback(space))}
+    seconds: dict[Any, float] = defaultdict(float)
+    while turn := list(itertools.islice(steps, TURN)):
+        for contender, add in adds.items():
+            prepared = [in_own_layout(contender, step) for step in turn]
+            start = time.perf_counter()
+            for step in prepared:
+                add(*step)
+            seconds[contender] += time.perf_counter() - start
+        count += len(turn)
+    seconds[ours] -= seconds[None]
+    return {contender.name: seconds[contender] / count * 1e6 for contender in contenders}
+
+
+def race_samples(contenders: list[Any], turns: int) -> Figures:
+    """Microseconds for a batch of 32 and its priority update, the median over the turns."""
+    times = defaultdict(list)
+    for _, contender in itertools.product(range(turns), contenders):
+        start = time.perf_counter()
+        for _ in range(TURN):
+            contender.sample()
+        times[contender.name].append((time.perf_counter() - start) / TURN * 1e6)
+    return {name: statistics.median(turn_times) for name, turn_times in times.items()}
+
+
+def resident_bytes(kind: type, game: str, rows: int) -> float:
+    """How much a fresh process grows for each transition, once the code is loaded."""
+    played = recording(game, rows)
+    for capacity in (100, rows):
+        gc.collect()
+        before, contender = psutil.Process().memory_info().rss, kind(capacity, ATARI)
+        for step in itertools.islice(transitions(played), capacity):
+            contender.add(*in_own_layout(contender, step))
+        contender.sample()
+    return (psutil.Process().memory_info().rss - before) / rows
+
+
+def race_game(game: str, rows: int) -> dict[str, Figures]:
+    with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
+        sizes = {kind.name: pool.apply(resident_bytes, (kind, game, rows)) for kind in CONTENDERS}
+    contenders = [kind(rows, ATARI) for kind in CONTENDERS]
+    adds = race_adds(contenders, ATARI, transitions(recording(game, rows)))
+    sizes["nbytes"] = contenders[0].memory.nbytes / rows
+    return {"bytes": sizes, "add": adds, "sample": race_samples(contenders, 10)}
+
+
+def cartpole_steps(count: int) -> Iterator[tuple]:
+    env, rng = gym.make("CartPole-v1"), np.random.default_rng(0)
+    obs, _ = env.reset(seed=0)
+    for action in rng.integers(2, size=count).tolist():
+        next_obs, reward, done, _, _ = env.step(action)
+        yield obs, action, reward, next_obs, done
+        obs = env.reset()[0] if done else next_obs
+
+
+def filled_with_vectors(kind: type, rows: int) -> Any:
+    contender, rng, size = kind(rows, VECTOR), np.random.default_rng(0), 100_000
+    obs = rng.random((size + 1, 4), np.float32)
+    for _ in range(rows // size):
+        obs = np.concatenate([obs[-1:], rng.random((size, 4), np.float32)])
+        contender.add_many(
+            obs[:-1], np.zeros(size, int), np.ones(size), obs[1:], np.zeros(size, bool)
+        )
+    return contender
+
+
+def row(label: str, figures: Figures) -> str:
+    cells = [
+        f"{figures[k.name]:,.{int(figures[k.name] < 100)}f}" if k.name in figures else ""
+        for k in CONTENDERS
+    ]
+    return f"| {label} | {' | '.join(cells)} | {figures['cpprb'] / figures['Relive']:.1f}x |"
+
+
+def mean_over(games: dict[str, dict[str, Figures]], measure: str) -> Figures:
+    names = games[GAMES[0]][measure]
+    return {
+        name: statistics.fmean(game[measure][name] for game in games.values()) for name in names
+    }
+
+
+def plot(games: dict[str, dict[str, Figures]], path: str) -> None:
+    from matplotlib.figure import Figure
+
+    titles = {
+        "bytes": "Bytes a transition",
+        "add": "Add, microseconds",
+        "sample": "Sample 32, microseconds",
+    }
+    figure = Figure(figsize=(10, 4), layout="constrained")
+    for axes, (measure, title) in zip(
+        figure.subplots(1, 3, sharey=True), titles.items(), strict=True
+    ):
+        for i, kind in enumerate(CONTENDERS):
+            values = [game[measure][kind.name] for game in games.values()]
+            axes.barh(np.arange(len(games)) + 0.27 * (i - 1), values, 0.27, label=kind.name)
+        axes.set_title(title, fontsize=10)
+        axes.set_yticks(range(len(games)), list(games))
+        axes.spines[["top", "right"]].set_visible(False)
+    axes.invert_yaxis()
+    figure.legend(
+        *axes.get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False
+    )
+    figure.savefig(path, dpi=90)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--rows", type=int, default=20_000, help="transitions of each game")
+    parser.add_argument("--plot", help="also draw each game's figures in this file")
+    arguments = parser.parse_args()
+    print(machine.describe("numba", "cpprb", "stable-baselines3"))
+    warm_up = [Relive(100, VECTOR)]  # Loads the compiled code.
+    race_adds(warm_up, VECTOR, cartpole_steps(100))
+    race_samples(warm_up, 1)
+
+    games = {game: race_game(game, arguments.rows) for game in GAMES}
+    small = race_adds(
+        [kind(100_000, VECTOR) for kind in CONTENDERS], VECTOR, cartpole_steps(100_000)
+    )
+    million = race_samples([filled_with_vectors(kind, 10**6) for kind in (Relive, Cpprb)], 200)
+    print(f"\n| | {' | '.join(kind.name for kind in CONTENDERS)} | cpprb / Relive |\n{'|---' * 5}|")
+    print(row("Resident bytes an Atari transition", mean_over(games, "bytes")))
+    print(row("Sample 32 Atari stacks and update, µs", mean_over(games, "sample")))
+    print(row("The same on 1M four-float rows, µs", million))
+    print(row("Capture or add an Atari step, µs", mean_over(games, "add")))
+    print(row("Capture or add a CartPole step, µs", small))
+    sizes = {game: round(figures["bytes"]["nbytes"]) for game, figures in games.items()}
+    print(f"\nnbytes a transition: mean {statistics.fmean(sizes.values()):.0f}, by game {sizes}")
+    if arguments.plot:
+        plot(games, arguments.plot)
+
+
+if __name__ == "__main__":
+    main()
