@@ -1,0 +1,141 @@
+"""Small envs whose right answers are known."""
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+
+
+class Count(gym.Env):
+    """Episode e starts at 100e. Step k shows 100e + k and pays k, or `pay` if that is given."""
+
+    def __init__(self, length, end="term", shape=(), pay=None, as_dict=False):
+        self.length, self.end, self.shape, self.pay, self.as_dict = length, end, shape, pay, as_dict
+        box = spaces.Box(0, 10**6, shape, np.int64)
+        self.observation_space = spaces.Dict(a=box, b=box) if as_dict else box
+        self.action_space = spaces.Discrete(2)
+        self.episode = self.k = 0
+
+    def observe(self):
+        value = np.full(self.shape, 100 * self.episode + self.k, np.int64)
+        return {"a": value, "b": value + 1} if self.as_dict else value
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.episode, self.k = self.episode + 1, 0
+        return self.observe(), {"k": 0}
+
+    def step(self, action):
+        self.k += 1
+        over = self.k >= self.length
+        flags = over and self.end != "trunc", over and self.end != "term"
+        return self.observe(), float(self.pay or self.k), *flags, {"k": self.k}
+
+
+class Drift(gym.Env):
+    """Random observations of any space, which change in a few places a step, or not at all."""
+
+    def __init__(self, space, longest):
+        self.observation_space, self.action_space, self.longest = space, spaces.Discrete(3), longest
+
+    def drifted(self, space, old):
+        if isinstance(space, spaces.Dict):
+            return {key: self.drifted(part, old and old[key]) for key, part in space.items()}
+        if isinstance(space, spaces.Tuple):
+            return tuple(self.drifted(part, old and old[i]) for i, part in enumerate(space))
+        space.seed(int(self.np_random.integers(2**31)))
+        share = 1 if old is None else self.np_random.choice([0, 0.02, 0.02, 0.1, 1])
+        new = np.asarray(space.sample())
+        return new if share == 1 else np.where(self.np_random.random(new.shape) < share, new, old)
+
+    def info(self):
+        return {"state": self.np_random.integers(9, size=2), "note": self.np_random.random()}
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.left = self.np_random.integers(1, self.longest + 1)
+        self.obs = self.drifted(self.observation_space, None)
+        return self.obs, self.info()
+
+    def step(self, action):
+        self.left -= 1
+        self.obs = self.drifted(self.observation_space, self.obs)
+        flags = [(True, False), (False, True), (True, True)][self.np_random.integers(3)]
+        reward = float(self.np_random.integers(-4, 5))
+        return self.obs, reward, *(flags if self.left == 0 else (False, False)), self.info()
+
+
+class Bandit(gym.Env):
+    """One step, which pays 1 for `best`. It raises at an action that is not allowed."""
+
+    def __init__(self, action_space, best, observation_space=None):
+        self.action_space, self.best = action_space, best
+        self.observation_space = observation_space or spaces.Box(0, 1, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.observation_space.seed(seed)
+        return self.observation_space.sample(), {}
+
+    def step(self, action):
+        assert action in self.action_space
+        reward = float(np.array_equal(action, self.best))
+        return self.observation_space.sample(), reward, True, False, {}
+
+
+class Masked(gym.Env):
+    """Higher actions pay more, half of them are illegal, and an illegal one raises."""
+
+    def __init__(self, where="info", seeded=True):
+        self.where, self.seeded, self.action_space = where, seeded, spaces.Discrete(6)
+        self.observation_space = spaces.Box(0, 1, (1,))
+        if where == "obs":
+            parts = {"x": self.observation_space, "action_mask": spaces.MultiBinary(6)}
+            self.observation_space = spaces.Dict(parts)
+
+    def observe(self):
+        self.mask = self.np_random.permutation(np.int8([1, 1, 1, 0, 0, 0]))
+        x = self.np_random.random(1, np.float32)
+        if self.where == "obs":
+            return {"x": x, "action_mask": self.mask}, {}
+        return x, {"action_mask": self.mask}
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed if self.seeded else None)
+        self.left = 7
+        return self.observe()
+
+    def step(self, action):
+        assert self.mask[action], "illegal action"
+        self.left -= 1
+        obs, info = self.observe()
+        return obs, float(action), self.left == 0, False, info
+
+
+class Faulty(gym.Env):
+    """A random walk with one fault, which starts after `after` steps."""
+
+    def __init__(self, fault="", after=0):
+        self.fault, self.after, self.steps = fault, after, 0
+        self.observation_space, self.action_space = spaces.Box(-50, 50, (2,)), spaces.Discrete(2)
+        self.position = np.zeros(2, np.float32)
+
+    def has(self, fault):
+        return self.fault == fault and self.steps >= self.after
+
+    def observe(self):
+        self.position += self.np_random.uniform(-0.1, 0.1, 2)
+        if self.has("reuse"):
+            return self.position
+        return self.position + np.float32(np.nan if self.has("nan") else 99 * self.has("outside"))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=None if self.has("seed") else seed)
+        self.position[:], self.left = 0, 30
+        return self.observe(), {}
+
+    def step(self, action):
+        self.steps, self.left = self.steps + 1, self.left - 1
+        if self.has("raise"):
+            raise ZeroDivisionError("the simulator broke")
+        reward = np.nan if self.has("reward") else 1.0
+        return self.observe(), reward, self.left == 0 and not self.has("endless"), False, {}
