@@ -1,0 +1,73 @@
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+from gymnasium.vector import VectorEnv
+
+from relive.memory import ReplayMemory
+from relive.wrappers import capture
+
+TESTS = Path(__file__).parent
+ROOT, FIXTURES = TESTS.parent, TESTS / "fixtures"
+TRAIN = [sys.executable, str(ROOT / "train.py")]
+# A run of a fraction of a second.
+QUICK = {
+    "steps": 400, "num_envs": 2, "learning_starts": 50, "batch_size": 8, "hidden": [16],
+    "log_every": 100, "validate_every": 200, "validation_episodes": 2, "eval_episodes": 2,
+    "held_out_states": 8, "eval_max_steps": 40, "target_every": 50, "epsilon_steps": 200,
+}  # fmt: skip
+
+
+def flags(settings):
+    def flag(key, value):
+        name = key.replace("_", "-")
+        return (
+            [f"--{'' if value else 'no-'}{name}"]
+            if isinstance(value, bool)
+            else [f"--{name}={value}"]
+        )
+
+    return [part for key, value in settings.items() for part in flag(key, value)]
+
+
+def play(env, steps, by_hand=True):
+    """Take action 0, and reset whatever ends if `by_hand`."""
+    is_vector = isinstance(env, VectorEnv)
+    for _ in range(steps):
+        _, _, terminated, truncated, _ = env.step(np.zeros(env.num_envs, int) if is_vector else 0)
+        if by_hand and np.any(terminated | truncated):
+            env.reset(options={"reset_mask": terminated | truncated} if is_vector else None)
+
+
+def filled(env, steps, by_hand=True, frame_stack=None, padding="reset", capacity=100, **options):
+    memory = ReplayMemory(capacity, **{"gamma": 0.5, "seed": 0} | options)
+    env = capture(env, memory, frame_stack=frame_stack, padding=padding)
+    env.reset(seed=0)
+    play(env, steps, by_hand)
+    env.close()
+    return memory
+
+
+def rows(memory):
+    batch = memory.transitions()
+    columns = batch.obs, batch.reward, batch.next_obs, batch.discount
+    return list(zip(*(column.tolist() for column in columns), strict=True))
+
+
+def metrics(folder):
+    """Without their clock times."""
+    lines = map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines())
+    return [{key: value for key, value in line.items() if key != "seconds"} for line in lines]
+
+
+def summary(folder):
+    return json.loads(Path(folder, "summary.json").read_text())
+
+
+def assert_same_run(one, other):
+    assert metrics(one) == metrics(other)
+    assert (
+        Path(one, "model.safetensors").read_bytes() == Path(other, "model.safetensors").read_bytes()
+    )
+    assert summary(one)["eval_returns"] == summary(other)["eval_returns"]

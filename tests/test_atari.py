@@ -1,0 +1,94 @@
+import numpy as np
+import pytest
+from ale_py.vector_env import AtariVectorEnv
+
+from relive.memory import ReplayMemory
+from relive.wrappers import atari, capture
+
+FIRE = np.array([1])
+
+
+def play_a_game(env, action):
+    env.reset(seed=0)
+    steps, score, lives, over = 0, 0, [], False
+    while not over:
+        _, reward, terminated, truncated, info = env.step(action)
+        steps, score, over = steps + 1, score + reward[0], terminated[0] or truncated[0]
+        lives.append(info["lives"][0])
+    return steps, score, lives
+
+
+def test_a_lost_life_is_terminal_while_the_game_goes_on():
+    env = atari("BreakoutNoFrameskip-v4", ReplayMemory(2000))
+    steps, _, lives = play_a_game(env, FIRE)
+    assert sorted(set(lives)) == [0, 1, 2, 3, 4, 5]
+    assert (len(env.memory), env.memory.transitions().terminated.sum()) == (steps, 5)
+
+
+def test_a_policy_that_never_fires_stops_at_the_step_cap():
+    env = atari("breakout", ReplayMemory(200), fire_on_reset=False, max_episode_steps=60)
+    assert play_a_game(env, np.array([0]))[0] == 60
+    last = env.memory.transitions(-1)
+    assert last.truncated[0] and last.discount[0] > 0
+
+
+def test_scores_are_raw_and_stored_rewards_clipped():
+    env = atari("ALE/SpaceInvaders-v5", ReplayMemory(200), max_episode_steps=150)
+    score = play_a_game(env, FIRE)[1]
+    rewards = env.memory.transitions().reward
+    assert set(rewards) == {0, 1} and score >= 5 * rewards.sum()
+
+
+@pytest.mark.parametrize(
+    "name", ["ALE/Pong-v5", "PongNoFrameskip-v4", "ale_py:ALE/Pong-v5", "pong"]
+)
+def test_frames_are_skipped_once_whatever_the_id(name):
+    env = atari(name)
+    before = env.reset(seed=0)[1]["episode_frame_number"][0]
+    assert env.step(FIRE)[4]["episode_frame_number"][0] - before == 4
+
+
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
+def test_the_emulators_stacks_come_back_exactly_and_are_stored_once(mode):
+    env = AtariVectorEnv("pong", 2, max_num_frames_per_episode=160, autoreset_mode=mode)
+    AtariVectorEnv("pong", 1, autoreset_mode="SameStep" if mode == "NextStep" else "NextStep")
+    env, seen = capture(env, ReplayMemory(200, compress=False)), []
+    obs, waiting = env.reset(seed=0)[0], np.zeros(2, bool)
+    for _ in range(100):
+        next_obs, _, _, truncated, info = env.step(np.array([2, 3]))
+        for i in np.flatnonzero(~waiting):
+            seen.append(
+                (
+                    obs[i],
+                    (info["final_obs"] if truncated[i] and mode == "SameStep" else next_obs)[i],
+                )
+            )
+        obs, waiting = next_obs, truncated & (mode == "NextStep")
+    batch = env.memory.transitions()
+    np.testing.assert_array_equal(np.stack([batch.obs, batch.next_obs], 1), seen)
+    assert env.memory.nbytes < 1.5 * 7056 * len(batch)
+
+
+def test_an_action_out_of_range_is_refused_before_it_hangs_the_emulator():
+    env = atari("pong", ReplayMemory(10))
+    env.reset(seed=0)
+    with pytest.raises(ValueError, match="outside the action space"):
+        env.step(np.array([99]))
+
+
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
+def test_refuses_life_loss_info(mode):
+    env = capture(
+        AtariVectorEnv("breakout", 1, life_loss_info=True, autoreset_mode=mode), ReplayMemory(10)
+    )
+    env.reset(seed=0)
+    with pytest.raises(RuntimeError, match="life_loss_info"):
+        for _ in range(200):
+            env.step(FIRE)
+
+
+def test_refuses_partial_batches_and_unknown_games():
+    with pytest.raises(ValueError, match="batch_size"):
+        capture(AtariVectorEnv("pong", 2, batch_size=1), ReplayMemory(10))
+    with pytest.raises(ValueError, match="ALE/Breakout-v5"):
+        atari("ALE/Brekout-v5")
