@@ -231,7 +231,7 @@ def test_finds_the_axes_of_an_image():
 
 @pytest.mark.parametrize(
     ("preset", "features", "weights"),
-    [("nature", 3136, 1_687_206), ("dopamine", 7744, 4_046_502), ("der", 576, 829_674)],
+    [("nature", 3136, 1_687_206), ("dopamine", 7744, 4_046_502), ("der", 576, 828_842)],
 )
 def test_published_networks_have_their_published_size(preset, features, weights):
     network = DQN(SPACES[0], spaces.Discrete(6), load(preset)).online

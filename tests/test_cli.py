@@ -64,7 +64,7 @@ def test_train_eval_record_and_plot(capsys):
     assert relive(capsys, "eval", "other", "--episodes", "0", "--video", "play.mp4")[0] == 0
     assert b"ftyp" in Path("play.mp4").read_bytes()[:12]
     assert relive(capsys, "plot", *runs, "--out", "both.svg")[0] == 0
-    assert runs[0].replace("$", r"\$") in Path("both.svg").read_text()
+    assert runs[0] in Path("both.svg").read_text().replace("\\$", "$")
 
 
 def test_a_script_that_trains_on_import_is_named(capsys):

@@ -116,7 +116,7 @@ def test_noise_costs_next_to_nothing_more_than_raw_frames():
 
 
 def test_the_size_settles_once_the_ring_has_wrapped():
-    assert bytes_per_row(moving_dot(5500), 500) < 1.2 * bytes_per_row(moving_dot(1100), 500)
+    assert bytes_per_row(moving_dot(7000), 500) < 1.1 * bytes_per_row(moving_dot(3000), 500)
 
 
 def test_patches_that_reach_far_and_to_the_last_byte():

@@ -14,7 +14,7 @@ from envs import Count, Drift
 from gymnasium import spaces
 from gymnasium.vector import SyncVectorEnv
 from helpers import FIXTURES, filled, rows
-from naive import as_bytes
+from naive import as_bytes, at
 
 from relive.memory import MemoryFileError, ReplayMemory, file
 
@@ -30,9 +30,9 @@ def busy_memory():
 
 
 def contents(memory):
-    batches = memory.transitions(), memory.sample(8)
-    columns = [getattr(batch, name) for batch in batches for name in batch.__slots__]
-    return as_bytes((*columns, memory.probabilities(), memory.held_out_states(2)))
+    rows, drawn = memory.transitions(), memory.sample(8).key
+    columns = [getattr(rows, name) for name in rows.__slots__]
+    return as_bytes((*columns, drawn, memory.probabilities().round(9), memory.held_out_states(2)))
 
 
 def saved(memory):
@@ -97,8 +97,8 @@ def test_says_what_is_wrong_with_a_file():
         (b"\x80\x04pickle" * 9, "not a Relive memory"),
         (data[:8] + b"\x02" + data[9:], "newer"),
     ]
-    for at in range(16, len(data), 53):
-        cases.append((data[:at] + bytes([data[at] ^ 4]) + data[at + 1 :], "altered"))
+    for i in range(16, len(data), 53):
+        cases.append((data[:i] + bytes([data[i] ^ 4]) + data[i + 1 :], "altered"))
     for content, message in cases:
         with pytest.raises(MemoryFileError, match=message):
             ReplayMemory.load(io.BytesIO(content))
@@ -144,6 +144,6 @@ def test_mutations_with_repaired_checksums_are_refused_or_harmless():
         memory.add_batch(
             batch.obs, batch.action, 0, batch.next_obs, rows="consecutive", stacked=True
         )
-        assert as_bytes(memory.transitions(-1).obs["image"][0]) == as_bytes(batch.obs["image"][-1])
+        assert as_bytes(at(memory.transitions(-1).obs, 0)) == as_bytes(at(batch.obs, -1))
         outcomes.append("loaded")
     assert min(map(outcomes.count, ("refused", "loaded"))) > 300

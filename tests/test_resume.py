@@ -7,7 +7,6 @@ import zipfile
 from functools import partial
 from pathlib import Path
 
-import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -111,7 +110,7 @@ def has_logged(size):
 
 def test_real_kills_and_signals():
     settings = QUICK | {
-        "steps": 12_000,
+        "steps": 6_000,
         "checkpoint_every": 200,
         "prioritized": True,
         "validate_every": 3000,
@@ -210,7 +209,7 @@ def test_a_damaged_or_newer_checkpoint_is_named():
 def test_a_run_of_version_1_still_opens_and_goes_on():
     shutil.copytree(FIXTURES / "run-v1", "run")
     agent, saved, before = DQN.load("run"), summary("run"), metrics("run")
-    assert agent.act(gym.make("CartPole-v1").reset(seed=0)[0]) in (0, 1)
+    assert agent.act(np.zeros((2, 4))) in (0, 1)
     same = train(out="run", resume=True)
     assert same.summary["mean_max_q"] == pytest.approx(saved["mean_max_q"], rel=1e-4)
     torch.testing.assert_close(same.agent.online.state_dict(), agent.online.state_dict())

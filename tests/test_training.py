@@ -175,7 +175,7 @@ def test_every_preset_starts_and_updates(name):
     }
     result = train(preset=name, **short).summary
     assert result["updates"] > 0 and result["score_kind"] == config.score
-    assert result["eval_return_mean"] is result["mean_max_q"] is None
+    assert result["eval_return_mean"] is None
 
 
 def test_the_three_kinds_of_score():

@@ -100,7 +100,36 @@ def _parser() -> Parser:
     sub.add_argument(
         "--out", metavar="FILE", type=Path, default="comparison.png", help="png, svg or pdf"
     )
+    _add_studies(add)
     return parser
+
+
+def _add_studies(add: Any) -> None:
+    sweep = add("sweep", _sweep, "relive sweep [FILE.toml] [--presets ...] [--envs ...] [settings]")
+    sweep.add_argument(
+        "file", nargs="?", type=Path, help="presets, envs, seeds, [vary], [settings]"
+    )
+    sweep.add_argument("--presets", nargs="+", help="by default each env picks one")
+    sweep.add_argument("--envs", nargs="+", help="ids, or classic, minatar, atari-100k, atari-57")
+    sweep.add_argument("--seeds", nargs="+", type=int, help="by default 0 1 2")
+    sweep.add_argument("--vary", action="append", metavar="KEY=LIST", help="as n_step=[1,3]")
+    reproduce = add("reproduce", _reproduce)
+    reproduce.add_argument("name", help="classic, minatar, der or dopamine")
+    reproduce.add_argument("--table", type=Path, help="add scores to this CSV, and skip its runs")
+    reproduce.add_argument("--repeat", action="store_true", help="run those in the table too")
+    for sub in (sweep, reproduce):
+        sub.add_argument("--out", dest="folder", type=Path, help="by default under runs/")
+        sub.add_argument("--jobs", type=int, help="runs at a time; by default as the cores allow")
+        sub.add_argument("--ray", metavar="ADDRESS", help="run on this Ray cluster")
+        sub.add_argument("--gpus", type=float, default=0, help="on Ray, each run's share of a GPU")
+        sub.add_argument(
+            "--dry-run", action="store_true", help="only estimate time, memory and disk"
+        )
+    flags.add_settings(sweep, without=("env", "seed", "out"))
+
+    report = add("report", _report)
+    report.add_argument("source", metavar="DIR", type=Path, help="of runs; or a table of scores")
+    report.add_argument("--out", metavar="DIR", type=Path, help="by default the same folder")
 
 
 def _train(arguments: argparse.Namespace) -> None:
@@ -148,3 +177,43 @@ def _plot(arguments: argparse.Namespace) -> None:
 
     plot_runs(arguments.runs, arguments.out)
     print(f"Wrote {arguments.out}")
+
+
+def _sweep(arguments: argparse.Namespace) -> int:
+    """Run presets x envs x seeds. Run again, it does only what is left."""
+    from .studies import plan, sweep
+
+    spec = plan.read_file(arguments.file) if arguments.file else {}
+    spec |= {
+        key: given for key in ("presets", "envs", "seeds") if (given := getattr(arguments, key))
+    }
+    spec["settings"] = spec.get("settings", {}) | flags.given_settings(arguments)
+    spec["vary"] = spec.get("vary", {}) | dict(map(flags.parse_list, arguments.vary or ()))
+    return sweep.run(plan.jobs(**spec), arguments.folder or Path("runs/sweep"), _where(arguments))
+
+
+def _reproduce(arguments: argparse.Namespace) -> int:
+    """Run a study of published baselines, and report on it."""
+    from .studies.reproduce import reproduce
+
+    folder = arguments.folder or Path("runs", arguments.name)
+    return reproduce(arguments.name, folder, arguments.table, arguments.repeat, _where(arguments))
+
+
+def _where(arguments: argparse.Namespace) -> Any:
+    from .studies.sweep import Where
+
+    return Where(arguments.jobs, arguments.ray, arguments.gpus, arguments.dry_run)
+
+
+def _report(arguments: argparse.Namespace) -> None:
+    """Write one page that sets the scores of runs beside the published ones."""
+    from .studies import report, scores
+
+    source = arguments.source
+    rows = scores.read_table(source) if source.is_file() else scores.collect(source)
+    report.write(rows, arguments.out or (source.parent if source.is_file() else source))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -51,3 +51,13 @@ def parse(key: str, text: Any) -> Any:
             "a number" if kind in (int, float) else "TOML, such as '[64, 64]' or '{a = \"b\"}'"
         )
         raise ConfigError(f"--{key.replace('_', '-')} takes {example}, not {text!r}") from None
+
+
+def parse_list(text: str) -> tuple[str, Any]:
+    """`n_step=[1, 3]`, or without the brackets."""
+    key, _, values = text.partition("=")
+    key, values = key.strip().replace("-", "_"), values.strip()
+    try:
+        return key, tomllib.loads(f"v = {values if values[:1] == '[' else f'[{values}]'}")["v"]
+    except tomllib.TOMLDecodeError:
+        return key, values.strip("[]").replace(" ", "").split(",")  # Words need no quotes.

@@ -1,0 +1,1 @@
+"""Many runs at once: sweeps, their scores, and reports that set them beside published ones."""

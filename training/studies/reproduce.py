@@ -1,0 +1,61 @@
+"""The named studies: a sweep of published protocols, and then a report."""
+
+from pathlib import Path
+from typing import Any
+
+from ...configs.values import nearest
+from ..errors import RunError
+from . import plan, report, scores, sweep
+
+STUDIES: dict[str, dict[str, Any]] = {
+    "classic": {
+        "presets": [
+            "sb3-cartpole",
+            "sb3-acrobot",
+            "sb3-mountaincar",
+            "sb3-lunarlander",
+            "cleanrl-cartpole",
+        ],
+        "seeds": range(5),
+    },
+    "minatar": {
+        "presets": ["minatar"],
+        "envs": ["MinAtar/Breakout-v0", "MinAtar/Freeway-v0"],
+        "settings": {"steps": 500_000},
+    },
+    "der": {
+        "presets": ["der"],
+        "envs": ["ALE/Freeway-v5", "ALE/MsPacman-v5", "ALE/KungFuMaster-v5"],
+    },
+    "dopamine": {
+        "presets": ["dopamine"],
+        "envs": ["ALE/Breakout-v5"],
+        "seeds": [0],
+        "settings": {"steps": 750_000},
+    },
+}
+
+
+def reproduce(name: str, root: Path, table: Path | None, repeat: bool, where: sweep.Where) -> int:
+    if name not in STUDIES:
+        raise RunError(f"{name!r} is no study. Did you mean {nearest(name, STUDIES)}?")
+    path = table or root / "scores.csv"
+    jobs = {scores.unstarted(job.config).run: job for job in plan.jobs(**STUDIES[name])}
+
+    def recorded() -> dict[Any, scores.Row]:
+        rows = scores.read_table(path) if path.exists() else []
+        return {row.run: row for row in rows if row.run in jobs and row.status == "finished"}
+
+    skipped = {} if repeat else recorded()
+    if skipped:
+        print(f"Skipping {len(skipped)} runs that {path} holds. --repeat runs them too.")
+    if repeat and any((root / job.name).exists() for job in jobs.values()):
+        print(f"Runs that are finished in {root} are kept. For fresh ones, give another --out.")
+    left = [job for run, job in jobs.items() if run not in skipped]
+    code = sweep.run(
+        left, root, where, lambda job: scores.add_to_table(scores.of_run(root / job.name), path)
+    )
+    if not where.dry_run:
+        in_folder = {row.run: row for row in scores.collect(root)} if left else {}
+        report.write(list((recorded() | in_folder).values()), root)
+    return code
