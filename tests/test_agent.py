@@ -163,7 +163,7 @@ def test_the_fused_burst_makes_the_same_updates_as_torch(settings, size):
         batch.next_extras["action_mask"] = np.random.default_rng(0).integers(2, size=(3 * size, 3))
         errors = [
             plain.learn(batch.map(lambda x: x[i : i + size])) for i in range(0, 3 * size, size)
-        ]  # noqa: B023
+        ]
         torch.testing.assert_close(fused.learn(batch, 3), torch.cat(errors), atol=1e-4, rtol=0)
         memory.update_priorities(batch.key, torch.cat(errors))
         for agent in (fused, plain):

@@ -117,7 +117,7 @@ def _find_maker(name: str) -> Callable[..., gym.Env]:
     module_name, _, env_id = name.rpartition(":")
     module = importing.import_module(module_name) if module_name else _import_known_package(env_id)
     is_registered = (
-        env_id in gym.registry or f"{env_id}-v" in " ".join(gym.registry) and "-v" not in env_id
+        env_id in gym.registry or (f"{env_id}-v" in " ".join(gym.registry) and "-v" not in env_id)
     )
     if name == importing.NAMELESS or (
         module_name and (hasattr(module, env_id) or not is_registered) and "-" not in env_id

@@ -1,0 +1,24 @@
+"""Makes the tables and the plot of docs/results.md from docs/results.csv.
+
+python benchmarks/results_page.py
+"""
+
+from pathlib import Path
+
+from relive.training.studies import report, scores, tables
+
+DOCS = Path(__file__).parents[1] / "docs"
+START, END = "<!-- Made by benchmarks/results_page.py -->\n", "<!-- End -->\n"
+
+
+def page() -> str:
+    before, _, rest = (DOCS / "results.md").read_text("utf-8").partition(START)
+    made = tables.all_tables(scores.read_table(DOCS / "results.csv")).values()
+    return before + START + "\n".join(map(report.as_markdown, made)) + END + rest.partition(END)[2]
+
+
+if __name__ == "__main__":
+    (DOCS / "results.md").write_text(page(), "utf-8")
+    (DOCS / "images/results.png").write_bytes(
+        report.curves(scores.read_table(DOCS / "results.csv"))
+    )

@@ -1,0 +1,197 @@
+"""Races our presets against Stable-Baselines3, with the same settings, network and updates.
+
+    python benchmarks/training_race.py [--rounds 2] [--device cuda]
+
+The two take turns, each run in a fresh process. Stable-Baselines3 is tried with one thread and
+with all, and its better figure counts.
+"""
+
+import argparse
+import multiprocessing
+import statistics
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import machine
+import peer
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from relive.agents import DQN, shortcuts
+from relive.configs import Config, load
+from relive.training import train
+from relive.training.process import torch_settings, usable_cores
+from relive.training.trainer import Trainer, new_memory
+
+# Pong is timed as it runs for nine tenths of its protocol: learning, with epsilon at its end.
+PONG = {"learning_starts": 1_000, "epsilon_steps": 1, "capacity": 10_000, "steps": 10**7}
+PONG_WARM_UP, PONG_STEPS = 1_200, 1_200
+
+
+def ours_whole(config: Config) -> tuple[float, int]:
+    with tempfile.TemporaryDirectory() as out:
+        summary = train(
+            preset="sb3-cartpole", out=out, eval_episodes=0, quiet=True, device=config.device
+        ).summary
+    return summary["train_seconds"], summary["updates"]
+
+
+def theirs_whole(config: Config, threads: int) -> tuple[float, int]:
+    torch.set_num_threads(threads)
+    start = time.perf_counter()
+    model = peer.make_model(config).learn(config.steps)
+    return time.perf_counter() - start, model._n_updates
+
+
+def theirs_learning(config: Config, threads: int) -> tuple[float, int]:
+    torch.set_num_threads(threads)
+    model = peer.make_model(config).learn(PONG_WARM_UP)
+    start, updates = time.perf_counter(), model._n_updates
+    model.learn(PONG_STEPS, reset_num_timesteps=False)
+    return time.perf_counter() - start, model._n_updates - updates
+
+
+def ours_learning(config: Config) -> tuple[float, int]:
+    figures = split(config, PONG_WARM_UP, PONG_STEPS)
+    return figures["all"], int(figures["updates"])
+
+
+def split(config: Config, warm_up: int, steps: int) -> dict[str, float]:
+    """Seconds in each part of the real loop."""
+    trainer, seconds = Trainer(config, None, None, new_memory(config)), defaultdict(float)
+
+    def timed(owner: Any, method: str, part: str) -> None:
+        function = getattr(owner, method)
+
+        def call(*arguments: Any, **options: Any) -> Any:
+            start = time.perf_counter()
+            result = function(*arguments, **options)
+            seconds[part] += time.perf_counter() - start
+            return result
+
+        setattr(owner, method, call)
+
+    with torch_settings(config.threads, 0):
+        trainer.player.start()
+        while trainer.counters.step < warm_up:
+            trainer.step()
+        for method in ("step", "reset"):
+            timed(trainer.env.env, method, "env")
+            timed(trainer.env, method, "capture")
+        for method in ("sample", "update_priorities"):
+            timed(trainer.memory, method, "sampling")
+        timed(trainer.agent, "act", "acting")
+        timed(trainer.agent, "learn", "learning")
+        start, updates = time.perf_counter(), trainer.counters.updates
+        while trainer.counters.step < warm_up + steps:
+            trainer.step()
+        trainer.require_finite()  # Waits for a GPU.
+        seconds["all"], seconds["updates"] = (
+            time.perf_counter() - start,
+            trainer.counters.updates - updates,
+        )
+        seconds["capture"] -= seconds["env"]
+        seconds["floor"] = operations(trainer) / product_rate()
+    return seconds
+
+
+def operations(trainer: Trainer) -> int:
+    """In the matrix products and convolutions of one update, as torch counts them."""
+    spaces = trainer.agent.observation_space, trainer.agent.action_space
+    agent = DQN(*spaces, Config(**vars(trainer.config) | {"fused": False}))
+    shortcuts.USE_ONEDNN = False  # The counter does not know that kernel.
+    with FlopCounterMode(display=False) as counter:
+        agent.learn(trainer.memory.sample(trainer.config.batch_size))
+    return counter.get_total_flops()
+
+
+def product_rate() -> float:
+    """The most operations a second that either of torch's CPU libraries reaches."""
+    best = 0.0
+    for product in (
+        (torch.mm, shortcuts._onednn) if torch.backends.mkldnn.is_available() else (torch.mm,)
+    ):
+        a = torch.randn(768, 768)
+        for _ in range(20):
+            start = time.perf_counter()
+            product(a, a)
+            best = max(best, 2 * 768**3 / (time.perf_counter() - start))
+    return best
+
+
+def fresh(function: Callable[..., Any], *arguments: Any) -> Any:
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        return pool.apply(function, arguments)
+
+
+def race(name: str, config: Config, ours: Any, theirs: Any, steps: int, rounds: int) -> None:
+    runs = defaultdict(list)
+    for _ in range(rounds):
+        runs["Relive"].append(fresh(ours, config))
+        for threads in sorted({1, usable_cores()}):
+            runs[f"Stable-Baselines3, threads {threads}"].append(fresh(theirs, config, threads))
+    means = {
+        who: statistics.fmean(seconds for seconds, _ in results) for who, results in runs.items()
+    }
+    for who, results in runs.items():
+        each = ", ".join(f"{seconds:.1f}" for seconds, _ in results)
+        print(
+            f"{name}: {who}: {each} s for {results[0][1]:,} updates, {steps / means[who]:,.0f} steps a second"
+        )
+    ours_mean = means.pop("Relive")
+    print(f"{name}: {min(means.values()) / ours_mean:.2f}x as fast\n", flush=True)
+
+
+def print_splits(device: str) -> None:
+    images = {"device": device, "threads": usable_cores()}
+    cases = {
+        "sb3-cartpole": (load("sb3-cartpole", device=device, threads=1), 8_192, 8_192),
+        "sb3-atari": (load("sb3-atari", **PONG, **images), PONG_WARM_UP, 800),
+        "der": (load("der", **images), 1_700, 400),
+        "pong-fast": (
+            load("pong-fast", **images, learning_starts=1_000, epsilon_steps=1),
+            1_400,
+            2_400,
+        ),
+    }
+    parts = ("env", "capture", "acting", "sampling", "learning")
+    print(
+        f"| Preset | µs a step | {' | '.join(parts)} | Update, ms | Its floor, ms |\n{'|---' * 9}|"
+    )
+    for name, (config, warm_up, steps) in cases.items():
+        took = fresh(split, config, warm_up, steps)
+        shares = " | ".join(f"{took[part] / took['all']:.0%}" for part in parts)
+        update = f"{took['learning'] / took['updates'] * 1e3:.3g} | {took['floor'] * 1e3:.2g}"
+        print(f"| `{name}` | {took['all'] / steps * 1e6:,.0f} | {shares} | {update} |", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--device", default="cpu")
+    arguments = parser.parse_args()
+    if arguments.device != "cpu" and not torch.cuda.is_available():
+        return print("Skipped: there is no GPU.")
+    print(machine.describe("torch", "stable-baselines3"))
+    cartpole = load("sb3-cartpole", device=arguments.device)
+    pong = load("sb3-atari", **PONG, device=arguments.device, threads=usable_cores())
+    print_splits(arguments.device)
+    race("sb3-cartpole", cartpole, ours_whole, theirs_whole, cartpole.steps, arguments.rounds)
+    race("sb3-atari", pong, ours_learning, theirs_learning, PONG_STEPS, arguments.rounds)
+    if arguments.device != "cpu":
+        pong = Config(**vars(pong) | {"cuda_pinned": True, "cuda_graph": True})
+        race(
+            "sb3-atari, pinned and graphed",
+            pong,
+            ours_learning,
+            theirs_learning,
+            PONG_STEPS,
+            arguments.rounds,
+        )
+
+
+if __name__ == "__main__":
+    main()

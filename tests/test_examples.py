@@ -1,0 +1,79 @@
+"""The examples, and the Python in the docs, run as they are written."""
+
+import doctest
+import importlib
+import re
+import runpy
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import ROOT
+
+EXAMPLES = ROOT / "examples"
+
+
+def run(name):
+    return runpy.run_path(str(EXAMPLES / name))
+
+
+def test_own_loop():
+    assert max(run("own_loop.py")["returns"]) > 150
+
+
+def test_continuous_actions():
+    done = run("continuous_actions.py")
+    assert (len(done["memory"]), done["batch"].action.shape) == (4 * 249, (64, 1))
+
+
+def test_two_memories():
+    done = run("two_memories.py")
+    choices, effects = done["choices"].transitions(), done["effects"].transitions()
+    assert choices.action is None and choices.next_obs["real"].sum(1)[:4].tolist() == [5, 4, 3, 2]
+    np.testing.assert_allclose(effects.next_obs, effects.obs + 0.1 * effects.action, atol=1e-6)
+
+
+def test_own_env_killed_and_resumed_has_no_wrong_sample(monkeypatch):
+    with subprocess.Popen([sys.executable, EXAMPLES / "own_env.py"]) as process:
+        while not Path("runs/catch/checkpoint.zip").exists():
+            assert process.poll() is None
+            time.sleep(0.01)
+        process.kill()
+    monkeypatch.syspath_prepend(EXAMPLES)
+    result = run("own_env.py")["result"]
+    assert result.summary["resumed_from_step"] >= 2000 and result.summary["score"] > 0.9
+    batch = result.memory.transitions()
+    # The ball falls a row a step, so each row's number tells what all its frames must show.
+    row, frames = np.arange(len(batch)) // 4 % 7, np.arange(-3, 1)
+    for obs, newest in ((batch.obs, row), (batch.next_obs, np.minimum(row + 3, 7))):
+        ball = obs["image"].reshape(-1, 4, 64).argmax(2)
+        np.testing.assert_array_equal(ball // 8, (newest[:, None] + frames).clip(0))
+        assert (ball % 8 == batch.obs["image"][:, :1].reshape(-1, 1, 64).argmax(2) % 8).all()
+    assert result.memory._store.layout.cuts[0].frames == 4
+
+
+def test_priorities_help_more_the_longer_the_cliffwalk():
+    needed = run("blind_cliffwalk.py")["updates_needed"]
+    gains = [np.mean([needed(n, False, s) / needed(n, True, s) for s in range(3)]) for n in (3, 9)]
+    assert gains[0] < gains[1] > 5
+
+
+@pytest.mark.parametrize("name", ["memory.replay", "wrappers.entry", "configs.files"])
+def test_docstrings(name):
+    failed, attempted = doctest.testmod(importlib.import_module(f"relive.{name}"))
+    assert attempted and not failed
+
+
+def test_the_memory_page():
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/memory.md").read_text("utf-8"), re.S)
+    names = {}
+    exec("\n".join(blocks), names)
+    assert len(names["memory"]) > 0
+
+
+def test_the_results_page_is_made_from_its_table():
+    page = runpy.run_path(str(ROOT / "benchmarks/results_page.py"))["page"]()
+    assert page == (ROOT / "docs/results.md").read_text("utf-8")
