@@ -29,7 +29,7 @@ class Actions:
                 f"Reduce them to {MOST_ACTIONS:,} at most."
             )
         self._digits = np.stack(np.unravel_index(np.arange(self.count), self._sizes), axis=1)
-        table = self._digits.reshape(self.count, *self.space.shape) + self.space.start
+        table = self._digits.reshape(self.count, *np.shape(sizes)) + self.space.start
         self._table = table.astype(space.dtype)
         self._mask_columns = self._digits + np.cumsum((0, *self._sizes[:-1]))
 
@@ -44,7 +44,7 @@ class Actions:
             raise ValueError(f"the batch holds actions that are not in {self.space}") from None
 
     def legal(self, mask: Any, rows: int) -> np.ndarray:
-        """One bool per action. A MultiDiscrete mask has a part per dimension, in a tuple or joined."""
+        """One bool per action. A MultiDiscrete mask has a part per dimension, joined or not."""
         if isinstance(mask, tuple) and len(mask) == len(self._sizes):
             mask = np.concatenate([np.reshape(part, (rows, -1)) for part in mask], axis=1)
         legal = np.asarray(mask).reshape(rows, -1) != 0

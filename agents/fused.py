@@ -18,7 +18,7 @@ ZERO, ONE = np.float32(0), np.float32(1)
 
 
 @vectorized
-def _matrix(array: np.ndarray) -> tuple[int, int, int]:
+def _matrix(array: np.ndarray) -> tuple:
     return np.int64(array.ctypes.data), array.strides[0], np.int64(4)
 
 

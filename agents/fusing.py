@@ -20,23 +20,15 @@ MOST_WEIGHTS, WIDEST = 2**19, 2048  # Past these, torch's threads and caching wi
 
 
 def can_fuse(network: QNetwork, config: AgentConfig, device: torch.device) -> bool:
-    extras = config.dueling or config.noisy or config.layer_norm or config.shared_bias
-    is_plain = not extras and config.distribution == "none" and config.loss != "clipped"
-    learns_features = isinstance(network.encoder, Custom) or any(
-        True for _ in network.encoder.parameters()
-    )
-    is_small = (
-        sum(p.numel() for p in network.parameters()) <= MOST_WEIGHTS
-        and max(max(p.shape) for p in network.parameters()) <= WIDEST
-    )
-    return (
-        config.fused
-        and device.type == "cpu"
-        and config.optimizer == "adam"
-        and is_plain
-        and is_small
-        and not learns_features
-    )
+    shapes = [parameter.shape for parameter in network.parameters()]
+    return all([
+        config.fused and device.type == "cpu",
+        config.optimizer == "adam" and config.distribution == "none" and config.loss != "clipped",
+        not (config.dueling or config.noisy or config.layer_norm or config.shared_bias),
+        not (isinstance(network.encoder, Custom) or list(network.encoder.parameters())),
+        sum(map(math.prod, shapes)) <= MOST_WEIGHTS,
+        all(side <= WIDEST for shape in shapes for side in shape),
+    ])  # fmt: skip
 
 
 class Fused:

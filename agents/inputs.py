@@ -33,13 +33,14 @@ class Inputs:
         self._space, self._actions, self._mask_key = space, actions, mask_key
         self._spaces = leaf_spaces(space)
         self._shapes = [leaf.shape for leaf in leaves(self._spaces)]
+        self._is_nested = not isinstance(self._spaces, Space)
         self._mask_in_obs = isinstance(self._spaces, dict) and mask_key in self._spaces
 
     def batch_of(self, obs: Nest) -> tuple[Nest, int, bool]:
         """`obs` with a batch axis, the length of that axis, and whether it came with one."""
-        if type(obs) is np.ndarray and obs.ndim and [obs.shape[1:]] == self._shapes:
-            if isinstance(self._spaces, Space):
-                return obs, len(obs), True
+        is_plain = type(obs) is np.ndarray and obs.ndim and not self._is_nested
+        if is_plain and [obs.shape[1:]] == self._shapes:
+            return obs, len(obs), True
         try:
             arrays = map_leaves(lambda _, leaf: checks.as_array(leaf, "obs"), self._spaces, obs)
         except (LookupError, TypeError, ValueError):

@@ -56,7 +56,8 @@ def load(
     about, tensors = _read(path)
     if about["custom_network"] and network is None:
         raise ValueError(f"{path} was trained with your own network. Pass it again as network=...")
-    agent = cls(*about["spaces"], about["config"], device=device, network=network)
+    observations, actions = about["spaces"]
+    agent = cls(observations, actions, about["config"], device=device, network=network)
     try:
         agent.online.load_state_dict(tensors)
     except RuntimeError as error:

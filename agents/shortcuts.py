@@ -15,7 +15,7 @@ SMALLEST_ONEDNN_PRODUCT = 3_000_000  # Multiplications. A call costs 25 microsec
 
 
 def channels_last_pixels(image: Tensor, offset: float, scale: float) -> Tensor:
-    """`(image - offset) / scale` as a dense float32 tensor, for (batch, height, width, channels)."""
+    """`(image - offset) / scale` as dense float32, for (batch, height, width, channels)."""
     planes = image.permute(0, 3, 1, 2)
     if (
         image.is_cpu

@@ -18,8 +18,7 @@ FLOAT, INT32, INT64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
 VECTOR = ir.VectorType(FLOAT, LANES)
 
 
-@intrinsic
-def tile(context: Any, c: Any, a: Any, b: Any, rows: Any, depth: Any) -> Any:
+def _tile(context: Any, c: Any, a: Any, b: Any, rows: Any, depth: Any) -> Any:
     """c = a @ b, for up to ROWS rows and exactly COLUMNS columns, over `depth` terms.
 
     Each matrix is (address, bytes between rows, bytes between columns). Only the columns of `a`
@@ -27,6 +26,9 @@ def tile(context: Any, c: Any, a: Any, b: Any, rows: Any, depth: Any) -> Any:
     """
     matrix = types.UniTuple(types.int64, 3)
     return types.none(matrix, matrix, matrix, types.int64, types.int64), _emit
+
+
+tile: Any = intrinsic(_tile)
 
 
 def _emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:

@@ -60,7 +60,8 @@ def million_atari_steps() -> None:
         path = Path(folder, "memory.relive")
         saving, loading = seconds(memory.save, path), seconds(ReplayMemory.load, path)
         print(
-            f"A file of {path.stat().st_size / 1e6:.0f} MB: saved in {saving:.1f} s, loaded in {loading:.1f} s"
+            f"A file of {path.stat().st_size / 1e6:.0f} MB: saved in {saving:.1f} s, "
+            f"loaded in {loading:.1f} s"
         )
         saving = seconds(checkpoint.save, trainer, path, 0)
         print(f"A checkpoint of {path.stat().st_size / 1e6:.0f} MB: saved in {saving:.1f} s")
@@ -75,7 +76,8 @@ def wrapped_ring() -> None:
             memory.add(*step)
         if turn in (0, 10):
             print(
-                f"Wrapped {turn} times: nbytes {memory.nbytes / 1e6:.1f} MB, resident {(resident() - before) / 1e6:.1f} MB"
+                f"Wrapped {turn} times: nbytes {memory.nbytes / 1e6:.1f} MB, "
+                f"resident {(resident() - before) / 1e6:.1f} MB"
             )
 
 

@@ -139,7 +139,8 @@ def race(name: str, config: Config, ours: Any, theirs: Any, steps: int, rounds: 
     for who, results in runs.items():
         each = ", ".join(f"{seconds:.1f}" for seconds, _ in results)
         print(
-            f"{name}: {who}: {each} s for {results[0][1]:,} updates, {steps / means[who]:,.0f} steps a second"
+            f"{name}: {who}: {each} s for {results[0][1]:,} updates, "
+            f"{steps / means[who]:,.0f} steps a second"
         )
     ours_mean = means.pop("Relive")
     print(f"{name}: {min(means.values()) / ours_mean:.2f}x as fast\n", flush=True)

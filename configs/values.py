@@ -2,7 +2,6 @@
 
 import dataclasses
 import difflib
-import math
 import numbers
 import os
 from collections.abc import Iterable, Mapping
@@ -77,11 +76,11 @@ def _number(value: Any, kind: type, key: str, low: float, high: float) -> Any:
     wanted = "a whole number" if kind is int else "a number"
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise ConfigError(f"{key} must be {wanted}, not {value!r}")
-    if not isinstance(value, int) and not (math.isfinite(value) and kind(value) == value):
+    if not abs(value) <= 1e300 or (kind is int and value % 1):
         raise ConfigError(f"{key} must be {wanted}, not {value!r}")
-    if value < low:
+    if kind(value) < low:
         raise ConfigError(f"{key} must be at least {low:g}, not {value}")
-    if high < value:
+    if kind(value) > high:
         raise ConfigError(f"{key} must be at most {high:,}, not {value}")
     return kind(value)
 

@@ -13,8 +13,9 @@ from numba.extending import intrinsic
 
 BYTE, INT32, INT64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 BYTES16 = ir.VectorType(BYTE, 16)
-HAS_AVX512 = not config.CPU_NAME and "+avx512bw" in (
-    config.CPU_FEATURES or codegen.get_host_cpu_features()
+_TARGET: Any = config
+HAS_AVX512 = not _TARGET.CPU_NAME and "+avx512bw" in (
+    _TARGET.CPU_FEATURES or codegen.get_host_cpu_features()
 )
 _HELPER: dict[str, Any] = {
     "error_model": "numpy",

@@ -75,7 +75,7 @@ def load_minari(
 ) -> ReplayMemory:
     """Add a dataset's episodes to `memory`, and return it.
 
-    `dataset` is a MinariDataset, the id of a local one, or its folder. The keys are as in `capture`.
+    `dataset` is a MinariDataset, a local one's id, or its folder. The keys are as in `capture`.
     """
     stream = object()
     for episode in _open(dataset).iterate_episodes():
@@ -83,11 +83,12 @@ def load_minari(
         if missing := [key for key in (*info_keys, *state_keys) if key not in infos]:
             raise ValueError(f"the dataset's infos have no {missing[0]!r}, only {list(infos)}")
         now, then = np.s_[: len(episode)], np.s_[-len(episode) :]
+        extras = {key: take(infos[key], then) for key in info_keys}
+        extras |= {key: take(infos[key], now) for key in state_keys}
         memory.add_batch(
             take(episode.observations, now), episode.actions, episode.rewards,
             take(episode.observations, then), episode.terminations, episode.truncations,
-            rows="consecutive", stream=stream,
-            extras={k: take(infos[k], then) for k in info_keys} | {k: take(infos[k], now) for k in state_keys},
+            rows="consecutive", stream=stream, extras=extras,
             next_extras={key: take(infos[key], then) for key in state_keys},
         )  # fmt: skip
         memory.end_episode(stream)

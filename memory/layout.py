@@ -59,7 +59,7 @@ class Layout:
 
     @classmethod
     def infer(cls, parts: tuple[Nest, ...], next_obs: Nest, batch: Shape, stack: int) -> "Layout":
-        """From a first obs, action, extras and next_extras. `stack` is 0 unless we do the stacking."""
+        """From a first obs, action, extras and next_extras. `stack` is 0 unless we stack."""
         templates = [template_of(*pair, batch) for pair in zip(parts, FIELD_NAMES, strict=True)]
         obs = Field("obs", templates[0], exact_dtype=True)
         if stack:

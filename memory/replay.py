@@ -130,9 +130,9 @@ class ReplayMemory:
         with self._lock:
             store, arrays = self._checked(parts, next_obs, (), history)
             if history:
-                obs, next_obs, payload = ([leaf[None] for leaf in part] for part in arrays)
-                outcome = map(np.atleast_1d, (reward, terminated, truncated))
-                store.write(history.stack(Steps(obs, next_obs, payload, *outcome, [stream])))  # type: ignore[call-arg]
+                columns: list[Any] = [[leaf[None] for leaf in part] for part in arrays]
+                columns += [*map(np.atleast_1d, (reward, terminated, truncated)), [stream]]
+                store.write(history.stack(Steps(*columns)))
             else:
                 flat = arrays[0] + arrays[1] + arrays[2]
                 store.write_one(flat, (reward, terminated, truncated), stream)

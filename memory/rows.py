@@ -4,6 +4,8 @@ The row with key k lies in slot `k % capacity`. A link is a key, and holds only 
 still in its slot, so overwriting or forgetting a row cuts every link to it.
 """
 
+from typing import Any
+
 import numpy as np
 
 from .compiled import helper, kernel
@@ -43,7 +45,7 @@ class Rows:
     def holds(self, key: int) -> bool:
         return key >= 0 and self.keys.item(key % self.capacity) == key
 
-    def slots(self, positions):  # type: ignore[no-untyped-def]
+    def slots(self, positions: Any) -> Any:
         """The slots of rows counted from the oldest."""
         return (positions + (self.next_key - len(self))) % self.capacity
 
@@ -57,7 +59,7 @@ class Rows:
         return [slice(start, start + len(self) - wrapped), slice(0, wrapped)]
 
     def forget(self, slots: np.ndarray) -> None:
-        """Drop the newest rows. Keys jump ahead to the next one that maps to the first free slot."""
+        """Drop the newest rows. Keys jump ahead to the next that maps to the first free slot."""
         self._most_slots = self.written_slots
         self.counters += (self.capacity - len(slots), -len(slots))
         self.keys[slots] = NONE

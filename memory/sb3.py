@@ -70,7 +70,7 @@ class ReliveBuffer(ReplayBuffer):
 
         shapes, space = self.obs_shape, self.observation_space
         if isinstance(shapes, dict):
-            return {key: shaped(shapes[key], space[key], obs[key]) for key in shapes}  # type: ignore[index]
+            return {key: shaped(shapes[key], space[key], obs[key]) for key in shapes}
         return shaped(shapes, space, obs)
 
     def sample(self, batch_size: int, env: Any = None) -> Any:

@@ -109,6 +109,10 @@ def test_noise_is_the_signed_root_of_a_normal_and_only_on_when_asked():
     assert 1.3 < abs(agent.online.draw_noise(np.random.default_rng(0))).max() <= 2**0.5
 
 
+def thirds(batch):
+    return [batch.map(lambda x, i=i: np.split(x, 3)[i]) for i in range(3)]
+
+
 def chain_memory():
     """Two steps that each pay 0 or 2 with even odds. With gamma 1/2 the return is 0, 1, 2 or 3."""
     memory = ReplayMemory(8, gamma=0.5)
@@ -161,9 +165,7 @@ def test_the_fused_burst_makes_the_same_updates_as_torch(settings, size):
     for _ in range(4):
         batch = memory.sample(3 * size)
         batch.next_extras["action_mask"] = np.random.default_rng(0).integers(2, size=(3 * size, 3))
-        errors = [
-            plain.learn(batch.map(lambda x: x[i : i + size])) for i in range(0, 3 * size, size)
-        ]
+        errors = [plain.learn(part) for part in thirds(batch)]
         torch.testing.assert_close(fused.learn(batch, 3), torch.cat(errors), atol=1e-4, rtol=0)
         memory.update_priorities(batch.key, torch.cat(errors))
         for agent in (fused, plain):
@@ -180,7 +182,7 @@ def test_a_burst_equals_its_updates_one_by_one():
         (DQN(BOX, THREE, config, seed=0) for _ in range(2)),
         memory.sample(24),
     )
-    errors = [apart.learn(batch.map(lambda x: x[i : i + 8])) for i in (0, 8, 16)]  # noqa: B023
+    errors = [apart.learn(part) for part in thirds(batch)]
     torch.testing.assert_close(together.learn(batch, 3), torch.cat(errors))
 
 

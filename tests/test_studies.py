@@ -36,7 +36,8 @@ def test_a_plan_is_the_product_of_its_lists():
 
 def test_a_sweep_goes_on_past_a_failure_and_does_only_what_is_left(capsys):
     Path("sweep.toml").write_text(
-        f"envs = ['{TESTS}/envs.py:Faulty']\nseeds = [0]\n[vary]\nenv_kwargs = [{{fault = 'raise'}}, {{}}]"
+        f"envs = ['{TESTS}/envs.py:Faulty']\nseeds = [0]\n"
+        "[vary]\nenv_kwargs = [{{fault = 'raise'}}, {{}}]"
     )
     command = ["sweep", "sweep.toml", "--out=out", *flags(QUICK)]
     assert main([*command, "--dry-run"]) == 0 and not Path("out").exists()

@@ -78,7 +78,8 @@ def test_evaluation_does_not_favour_short_episodes():
 
 
 def test_a_seed_decides_the_run_whatever_else_the_process_draws():
-    program = "import sys, numpy, torch; numpy.random.rand(); torch.rand(1)\nfrom relive.training.cli import main; main(sys.argv[1:])"
+    program = "import sys, numpy, torch; numpy.random.rand(); torch.rand(1)\n"
+    program += "from relive.training.cli import main; main(sys.argv[1:])"
     subprocess.run(
         [sys.executable, "-c", program, "train", *flags(QUICK), "--seed=7", "--out=a"], check=True
     )

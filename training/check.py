@@ -60,7 +60,8 @@ def _check_pipeline(config: Config) -> None:
     size = memory._store.bytes_per_row() + 9 * config.prioritized
     print(f"Samples:      all {len(memory)} transitions equal what the agent saw, byte for byte")
     print(
-        f"Memory:       about {size:,.0f} bytes a transition, so {checks.in_units(size * config.capacity)} "
+        f"Memory:       about {size:,.0f} bytes a transition, so "
+        f"{checks.in_units(size * config.capacity)} "
         f"for {config.capacity:,} ({checks.in_units(checks.free_ram())} of RAM is free)"
     )
 

@@ -22,6 +22,10 @@ from . import importing
 from .errors import RunError, describe
 
 Factory = Callable[..., gym.Env] | None
+ATARI_SETTINGS = (
+    "sticky_actions", "frame_skip", "frame_stack", "noop_max", "fire_on_reset",
+    "life_loss_terminal", "clip_rewards",
+)  # fmt: skip
 # Packages that register their ids only once imported, and how to get them.
 PACKAGES = {
     "MinAtar/": ("minatar.gym", "relive-rl[minatar]"),
@@ -79,25 +83,24 @@ def _atari(
             "the Atari pipeline takes no env_kwargs or wrappers. Use its own settings, such as "
             "sticky_actions, or make the env in a function and give that as the env."
         )
-    names = "sticky_actions noop_max fire_on_reset life_loss_terminal clip_rewards frame_stack frame_skip"
     return atari(
         config.env,
         memory,
         num_envs=count,
         max_episode_steps=max_steps or 27_000,
         threads=min(threads, count),
-        **{name: getattr(config, name) for name in names.split()},
+        **{name: getattr(config, name) for name in ATARI_SETTINGS},
     )
 
 
-def make_env(config: Config, factory: Factory, max_steps: int, **more: Any) -> gym.Env:
+def make_env(config: Config, factory: Factory, max_steps: int) -> gym.Env:
     """One env with its wrappers."""
     if multiprocessing.current_process().name.startswith("Worker<"):
         # The whole process group gets the signal, but the run still needs its envs to stop well.
         signal.signal(signal.SIGINT, signal.SIG_IGN)
     make = factory or _find_maker(config.env)
     try:
-        env = make(**config.env_kwargs | more)
+        env = make(**config.env_kwargs)
         if not isinstance(env, gym.Env):
             raise RunError(f"{config.env} must return one Gymnasium Env, not {env!r:.80}")
         for wrapper in config.wrappers:
@@ -116,16 +119,16 @@ def make_env(config: Config, factory: Factory, max_steps: int, **more: Any) -> g
 def _find_maker(name: str) -> Callable[..., gym.Env]:
     module_name, _, env_id = name.rpartition(":")
     module = importing.import_module(module_name) if module_name else _import_known_package(env_id)
-    is_registered = (
-        env_id in gym.registry or (f"{env_id}-v" in " ".join(gym.registry) and "-v" not in env_id)
-    )
+    known = {*gym.registry, *(key.rpartition("-v")[0] for key in gym.registry)}
+    could_be_callable = module_name and all(part.isidentifier() for part in env_id.split("."))
     if name == importing.NAMELESS or (
-        module_name and (hasattr(module, env_id) or not is_registered) and "-" not in env_id
+        could_be_callable and (hasattr(module, env_id) or env_id not in known)
     ):
         return importing.find(name, "env")
-    if not is_registered:
+    if env_id not in known:
+        hint = nearest(env_id, [*gym.registry, *game_ids()])
         raise RunError(
-            f"there is no env {env_id!r}. Did you mean {nearest(env_id, [*gym.registry, *game_ids()])}? "
+            f"there is no env {env_id!r}. Did you mean {hint}? "
             "For your own, give package:Id, module:callable or file.py:callable."
         )
     return functools.partial(gym.make, env_id)

@@ -25,13 +25,15 @@ class Moment(NamedTuple):
 
 
 def find(make_env: Callable[[], gym.Env], mask_key: str) -> list[str]:
+    found: list[str] = []
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="gymnasium")  # We say the same, more plainly.
         with make_env() as env, make_env() as twin:
             try:
-                return list(_faults(env, twin, mask_key))
+                found.extend(_faults(env, twin, mask_key))
             except Exception as error:
-                return [f"The env raised {describe(error)}"]
+                found.append(f"The env raised {describe(error)}")
+    return found
 
 
 def _faults(env: gym.Env, twin: gym.Env, mask_key: str) -> Iterator[str]:
@@ -48,7 +50,10 @@ def _faults(env: gym.Env, twin: gym.Env, mask_key: str) -> Iterator[str]:
             "cannot be repeated. Call super().reset(seed=seed), and draw from self.np_random."
         )
     elif not _repeats(played, play(env)):
-        yield "The env keeps state across a seeded reset, so a resumed run will differ. Clear it in reset."
+        yield (
+            "The env keeps state across a seeded reset, so a resumed run will differ. "
+            "Clear it in reset."
+        )
     longer = zip(_moments(env, mask_key), range(LONGEST_EPISODE), strict=False)
     if not any(moment.ended for moment in played) and not any(moment.ended for moment, _ in longer):
         yield (
@@ -62,7 +67,8 @@ def _moments(env: gym.Env, mask_key: str) -> Iterator[Moment]:
     space.seed(0)
     while True:
         obs, info = env.reset(seed=int(rng.integers(2**31)))
-        reward, ended = 0.0, False
+        reward: Any = 0.0
+        ended = False
         while True:
             yield Moment(obs, copy.deepcopy(obs), reward, ended)
             if ended:

@@ -77,7 +77,7 @@ class ReplayablePlayer(Player):
     def _replay(
         self, state: dict[str, Any], any_legal_actions: Callable[[], np.ndarray]
     ) -> set[int]:
-        """All envs step together, so each idles until its seeded reset. Returns those gone astray."""
+        """Each env idles until its seeded reset, as all step together. Returns those astray."""
         seeded_at, astray = np.array(state["seeded_at"]), set[int]()
         self.clock = state["clock"] - len(state["actions"])
         self.reset(dict(enumerate(state["seeds"])))

@@ -16,7 +16,7 @@ from ..configs.files import to_toml
 from ..memory import ReplayMemory
 from . import folder, importing, settings
 from .checkpoint import Checkpoint
-from .envs import Factory, is_atari
+from .envs import ATARI_SETTINGS, Factory, is_atari
 from .errors import RunError
 from .preloading import preload
 from .process import torch_settings, usable_cores
@@ -138,13 +138,12 @@ def _build(
 def _introduction(trainer: Trainer, path: Path) -> str:
     config, step = trainer.config, trainer.counters.step
     weights = sum(p.numel() for p in trainer.agent.online.parameters())
+    start = f"Resuming at step {step:,}" if step else "Training"
     lines = [
-        f"{f'Resuming at step {step:,}' if step else 'Training'} in {path}: {config.env}, seed "
-        f"{config.seed}, {weights:,} weights, device {trainer.agent.device}, threads {config.threads}"
+        f"{start} in {path}: {config.env}, seed {config.seed}, {weights:,} weights, "
+        f"device {trainer.agent.device}, threads {config.threads}"
     ]
     if trainer.factory is None and is_atari(config.env):
-        names = "sticky_actions frame_skip frame_stack noop_max fire_on_reset life_loss_terminal clip_rewards"
-        lines.append(
-            "Atari: " + ", ".join(f"{n} {getattr(config, n)}".lower() for n in names.split())
-        )
+        named = (f"{name} {getattr(config, name)}".lower() for name in ATARI_SETTINGS)
+        lines.append(f"Atari: {', '.join(named)}")
     return "\n".join(lines)

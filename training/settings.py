@@ -34,7 +34,7 @@ def for_new_run(source: str | os.PathLike[str] | None, settings: dict[str, Any])
 
 def _builds_on_a_preset(path: Path) -> bool:
     read(path)  # Refuses a file that is malformed or extends itself.
-    parent = read_toml(path).get("extends")
+    parent = read_toml(path).get("extends", "")
     return path in PRESETS.values() or (
         bool(parent) and _builds_on_a_preset(find(parent, path.parent))
     )

@@ -138,13 +138,14 @@ class Trainer:
     def validate(self, on_step: Callable[[int], None]) -> float:
         """Score the agent, and keep its weights if no earlier score was better."""
         config, counters = self.config, self.counters
-        length = (
-            (math.inf, config.validation_steps)
-            if config.validation_steps
-            else (config.validation_episodes, math.inf)
+        episodes = math.inf if config.validation_steps else config.validation_episodes
+        rng, steps = (
+            generator(config, VALIDATION, counters.step),
+            config.validation_steps or math.inf,
         )
-        rng = generator(config, VALIDATION, counters.step)
-        mean = statistics.fmean(evaluate(self.agent, config, self.factory, rng, *length, on_step))
+        mean = statistics.fmean(
+            evaluate(self.agent, config, self.factory, rng, episodes, steps, on_step)
+        )
         counters.validated_at = counters.step
         if config.score == "best" and (
             counters.best_return is None or mean >= counters.best_return

@@ -85,13 +85,14 @@ def merge_info(old: Info, new: Info, rows: np.ndarray) -> Info:
     """A vector env's info, taken from `new` for the envs in `rows` and from `old` for the rest."""
     merged = old | new
     for key in merged:
-        was, now = old.get(key), new.get(key)
+        was: Any = old.get(key)
+        now: Any = new.get(key)
         if isinstance(was, dict) and isinstance(now, dict):
             merged[key] = merge_info(was, now, rows)
         elif _per_env(was, rows) and _per_env(now, rows):
-            merged[key] = np.where(rows, now.T, was.T).T  # type: ignore[union-attr]
+            merged[key] = np.where(rows, now.T, was.T).T
         elif now is None and _per_env(was, rows) and key[:1] == "_" and key[1:] in old:
-            merged[key] = was & ~rows  # type: ignore[operator]
+            merged[key] = was & ~rows
     return merged
 
 

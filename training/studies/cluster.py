@@ -1,5 +1,6 @@
 """A sweep's runs as Ray tasks. Every node needs Relive, and the sweep's folder at the same path."""
 
+import logging
 import os
 import time
 from pathlib import Path
@@ -18,7 +19,7 @@ def on_ray(jobs: list[Job], root: Path, address: str, gpus: float) -> Outcomes:
         import ray
     except ModuleNotFoundError:
         raise RunError("--ray needs a package: pip install 'relive-rl[ray]'") from None
-    ray.init(address=address, log_to_driver=False, logging_level="ERROR")
+    ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
     try:
         task = ray.remote(max_retries=LOST_WORKERS_PER_RUN, max_calls=1, num_gpus=gpus)(_train)
         pending = {

@@ -61,7 +61,7 @@ def jobs(
     if taken := {"seed", "out"} & {*vary, *settings}:
         raise ConfigError(f"a sweep sets {taken.pop()} itself. Use --seeds and --out.")
     envs = [env for name in envs for env in SUITES.get(str(name), [name])]
-    axes = itertools.product(seeds, presets or [None], envs or [None], *vary.values())
+    axes = itertools.product(seeds, presets or [""], envs or [""], *vary.values())
     found: dict[str, Job] = {}
     for seed, preset, env, *values in itertools.islice(axes, MOST_RUNS + 1):
         varied = dict(zip(vary, values, strict=True))

@@ -53,7 +53,7 @@ def figure(protocol: str, env: str, steps: int) -> tuple[float, str] | None:
 def human_normalised(env: str, score: float) -> float | None:
     """0 is random play and 1 a human tester."""
     random, human = (dict(_data()[who]["scores"]).get(find_rom(env)) for who in ("random", "human"))
-    return None if human is None else (score - random) / (human - random)
+    return None if human is None or random is None else (score - random) / (human - random)
 
 
 def games(suite: str) -> list[str]:
