@@ -76,7 +76,8 @@ def _number(value: Any, kind: type, key: str, low: float, high: float) -> Any:
     wanted = "a whole number" if kind is int else "a number"
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise ConfigError(f"{key} must be {wanted}, not {value!r}")
-    if not abs(value) <= 1e300 or (kind is int and value % 1):
+    number: Any = value
+    if not abs(number) <= 1e300 or (kind is int and number % 1):
         raise ConfigError(f"{key} must be {wanted}, not {value!r}")
     if kind(value) < low:
         raise ConfigError(f"{key} must be at least {low:g}, not {value}")

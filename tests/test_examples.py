@@ -45,7 +45,7 @@ def test_own_env_killed_and_resumed_has_no_wrong_sample(monkeypatch):
     monkeypatch.syspath_prepend(EXAMPLES)
     result = run("own_env.py")["result"]
     assert result.summary["resumed_from_step"] >= 2000 and result.summary["score"] > 0.9
-    batch = result.memory.transitions()
+    batch = result.memory.transitions(0, -8)  # The newest windows are still short.
     # The ball falls a row a step, so each row's number tells what all its frames must show.
     row, frames = np.arange(len(batch)) // 4 % 7, np.arange(-3, 1)
     for obs, newest in ((batch.obs, row), (batch.next_obs, np.minimum(row + 3, 7))):

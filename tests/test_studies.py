@@ -37,11 +37,12 @@ def test_a_plan_is_the_product_of_its_lists():
 def test_a_sweep_goes_on_past_a_failure_and_does_only_what_is_left(capsys):
     Path("sweep.toml").write_text(
         f"envs = ['{TESTS}/envs.py:Faulty']\nseeds = [0]\n"
-        "[vary]\nenv_kwargs = [{{fault = 'raise'}}, {{}}]"
+        "[vary]\nenv_kwargs = [{fault = 'raise'}, {}]"
     )
     command = ["sweep", "sweep.toml", "--out=out", *flags(QUICK)]
     assert main([*command, "--dry-run"]) == 0 and not Path("out").exists()
-    assert capsys.readouterr().out.count("of disk") == 3
+    said = capsys.readouterr().out
+    assert (said.count("would fail"), said.count("of disk")) == (1, 2)
     assert main(command) == 1 and "the simulator broke" in capsys.readouterr().out
     assert sorted(run.status[:6] for run in scores.collect(Path("out"))) == ["failed", "finish"]
     assert main([*command, "--vary=env_kwargs=[{}]"]) == 0 and "0 to do" in capsys.readouterr().out

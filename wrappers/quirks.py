@@ -19,7 +19,7 @@ class Quirks:
         self.obeys_masks = self.is_ale or isinstance(self._env, SyncVectorEnv | AsyncVectorEnv)
         self._frame_numbers = self._terminated = np.zeros(env.num_envs, bool)
         self._copies_obs = False
-        if self.is_ale and len(self._env.action_space) != env.num_envs:
+        if self.is_ale and getattr(self._env, "batch_size", 0) != env.num_envs:
             raise ValueError(
                 "an AtariVectorEnv with batch_size below num_envs passes resets off as steps. "
                 "Leave batch_size out."

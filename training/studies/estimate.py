@@ -10,6 +10,7 @@ import psutil
 from ...configs import Config
 from ...memory.checks import in_units
 from .. import importing
+from ..errors import describe
 from ..process import torch_settings
 from ..trainer import Trainer, new_memory
 from .plan import Job
@@ -30,7 +31,11 @@ def print_estimates(jobs: list[Job], at_once: int) -> None:
     seconds, disk, most_ram = [], 0.0, 0.0
     for name, config in jobs:
         protocol = protocol_of(config)
-        costs = probed[protocol] = probed.get(protocol) or _probe(config)
+        try:
+            costs = probed[protocol] = probed.get(protocol) or _probe(config)
+        except Exception as error:
+            print(f"{name} would fail: {describe(error)}")
+            continue
         learning = max(0, config.steps - config.learning_starts)
         validating = (
             config.steps // config.validate_every * config.validation_steps
@@ -44,8 +49,8 @@ def print_estimates(jobs: list[Job], at_once: int) -> None:
         ram = size + psutil.Process().memory_info().rss
         disk, most_ram = disk + size, max(most_ram, ram)
         print(f"{name}  {_clock(seconds[-1])}  {in_units(ram)} of RAM  {in_units(size)} of disk")
-    if jobs:
-        at_once = min(at_once, len(jobs))
+    if seconds:
+        at_once = min(at_once, len(seconds))
         print(
             f"In all, {at_once} at a time: about {_clock(max(sum(seconds) / at_once, *seconds))}, "
             f"{in_units(most_ram * at_once)} of RAM and {in_units(disk)} of disk.\n"
