@@ -55,15 +55,16 @@ class Fused:
 
     def _share(self) -> None:
         sizes = [tensor.numel() for tensor in self._groups[0]]
-        self._flat = torch.empty(4, sum(sizes))
-        for tensors, row in zip(self._groups, self._flat, strict=True):
+        flat = torch.empty(4, sum(sizes))
+        for tensors, row in zip(self._groups, flat, strict=True):
             for tensor, place in zip(tensors, row.split(sizes), strict=True):
                 tensor.data = place.view_as(tensor).copy_(tensor.data)
-        self._array = self._flat.numpy()
+        self._array, self._shared_at = flat.numpy(), (flat.data_ptr(), id(self))
 
     @property
     def _state(self) -> np.ndarray:
-        if self._groups[0][0].data_ptr() != self._flat.data_ptr():  # As in a copy of the agent.
+        # In a copy of the agent, or after its tensors have moved, they are our views no more.
+        if (self._groups[0][0].data_ptr(), id(self)) != self._shared_at:
             self._share()
         return self._array
 
@@ -105,7 +106,7 @@ class Fused:
                 (widest, _padded(widest)),
             )
             self._buffers = {
-                size: [torch.zeros(s).numpy() for s in (*shapes, self._flat.shape[1:])]
+                size: [torch.zeros(s).numpy() for s in (*shapes, self._array.shape[1:])]
             }
         return self._buffers[size]
 

@@ -59,8 +59,11 @@ class Inputs:
 
     def legal(self, obs: Nest, mask: Any, rows: int) -> np.ndarray | None:
         if mask is None and self._mask_in_obs:
-            is_stacked = leaves(obs[self._mask_key])[0].ndim > 2
-            mask = map_leaves(lambda m: m[:, -1] if is_stacked else m, obs[self._mask_key])
+            mask = obs[self._mask_key]
+            parts = leaves(mask)
+            is_board = len(parts) == 1 and parts[0][0].size == self._actions.count
+            if not (is_board and self._actions.space.shape == ()):  # Then an extra axis is a stack.
+                mask = map_leaves(lambda part: part[:, -1] if part.ndim > 2 else part, mask)
         return None if mask is None else self._actions.legal(mask, rows)
 
     def legal_now(self, obs: Nest, mask: Any, rows: int) -> np.ndarray | None:

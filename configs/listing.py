@@ -6,6 +6,7 @@ from pathlib import Path
 import tomli_w
 
 from .files import FIELDS, PRESETS, find, load, read_toml
+from .values import ConfigError
 
 
 def overview() -> str:
@@ -19,6 +20,8 @@ def overview() -> str:
 def in_full(name: str) -> str:
     """A runnable file: every setting with the comment of the preset that gives it."""
     config, path = dataclasses.asdict(load(name)), find(name)
+    if name not in PRESETS:
+        raise ConfigError(f"{name} is a file, not a preset. A run's config.toml shows it in full.")
     comments: dict[str, str] = {}
     headers = []
     for file in _lineage(path):

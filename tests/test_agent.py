@@ -1,5 +1,6 @@
 import copy
 import itertools
+import pickle
 from pathlib import Path
 
 import gymnasium as gym
@@ -337,3 +338,20 @@ def test_schedules():
     assert epsilons([49, 50], learning_starts=50) == pytest.approx([1, 0.6])
     config = Config(learning_starts=100, beta_steps=300)
     assert [schedules.beta(config, step) for step in (0, 200, 999)] == pytest.approx([0.4, 0.7, 1])
+
+
+def test_a_fused_agent_follows_its_tensors_when_they_move():
+    batch, agent = filled(Drift(BOX, 9), 20).sample(9), DQN(BOX, THREE, seed=0)
+    for moved in (pickle.loads(pickle.dumps(agent)), agent):
+        moved.online.share_memory()
+        moved.learn(batch)
+        expected = moved.online(torch.from_numpy(batch.obs)).detach()
+        np.testing.assert_allclose(moved.values(batch.obs), expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("shape", [(2, 2), (3, 4)], ids=["board", "stack"])
+def test_masks_with_two_axes_in_the_observation(shape):
+    agent = DQN(spaces.Dict(action_mask=spaces.MultiBinary(shape)), spaces.Discrete(4))
+    mask = np.zeros(shape, np.int8)
+    mask[-1, -1] = 1
+    assert {agent.act({"action_mask": mask}, 0.5) for _ in range(9)} == {3}

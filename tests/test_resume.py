@@ -1,4 +1,5 @@
 import errno
+import os
 import shutil
 import signal
 import subprocess
@@ -11,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 from envs import Faulty, Masked
-from helpers import FIXTURES, QUICK, TRAIN, assert_same_run, flags, metrics, summary
+from helpers import FIXTURES, QUICK, TESTS, TRAIN, assert_same_run, flags, metrics, summary
 
 from relive.agents import DQN
 from relive.configs import ConfigError
@@ -215,3 +216,35 @@ def test_a_run_of_version_1_still_opens_and_goes_on():
     torch.testing.assert_close(same.agent.online.state_dict(), agent.online.state_dict())
     assert len(train(out="run", resume=True, steps=300).memory) == 300
     assert metrics("run")[: len(before)] == before
+
+
+def test_a_folder_with_someones_own_config_is_left_alone():
+    Path("config.toml").write_text("steps = 9  # mine")
+    with pytest.raises(RunError, match="not a run's folder"):
+        train(out=".", resume=True)
+    assert Path("config.toml").read_text() == "steps = 9  # mine"
+
+
+def test_going_further_follows_a_moved_env_and_keeps_the_finished_model():
+    Path("old").mkdir()
+    shutil.copy(TESTS / "envs.py", "old")
+    model = (
+        train("old/envs.py:Masked", **QUICK, out="run").folder / "model.safetensors"
+    ).read_bytes()
+    Path("old").rename("new")
+    assert train("new/envs.py:Masked", out="run", resume=True, steps=500).summary["steps"] == 500
+    assert Path("run/model-400.safetensors").read_bytes() == model
+
+
+def test_sigterm_to_the_whole_group_saves_a_run_with_env_workers():
+    command = [
+        *TRAIN,
+        *flags(QUICK | {"steps": 10**7, "async_envs": True, "validate_every": 10**6}),
+        "--out=run",
+    ]
+    with subprocess.Popen(
+        command, stderr=subprocess.PIPE, text=True, start_new_session=True
+    ) as process:
+        wait_until(has_logged(0), process)
+        os.killpg(process.pid, signal.SIGTERM)
+        assert process.communicate()[1].startswith("Stopped and saved")

@@ -115,6 +115,13 @@ def test_unfinished_runs_count_in_no_mean():
     assert made["aggregates"].lines[0][2:7] == (1, 2, 0.75, 0.5, 1)
 
 
+def test_a_seed_run_twice_counts_once():
+    assert tables.all_tables([row(), row("FreewayNoFrameskip-v4")])["aggregates"].lines[0][2:4] == (
+        1,
+        1,
+    )
+
+
 def test_names_stay_text():
     name = '=cmd|"<script>x</script>" $a^$\n![a](b)'
     rows = [row(name, protocol=name, score=-3.0), row(name, 1, None, status=f"failed: {name}")]

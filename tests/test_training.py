@@ -167,15 +167,9 @@ def test_every_preset_starts_and_updates(name):
         "num_envs": 1,
         "threads": 1,
     }
-    short |= {
-        "eval_episodes": 0,
-        "eval_max_steps": 3,
-        "eval_envs": 1,
-        "validation_episodes": 1,
-        "validation_steps": 0,
-    }
+    short |= {"eval_episodes": 0}
     result = train(preset=name, **short).summary
-    assert result["updates"] > 0 and result["score_kind"] == config.score
+    assert result["updates"] > 0 and result["score_kind"] == config.score.replace("best", "last")
     assert result["eval_return_mean"] is None
 
 
@@ -207,3 +201,19 @@ def test_tensorboard():
 
     events = EventAccumulator(str(Path(train(**QUICK, tensorboard=True).folder, "tensorboard")))
     assert [event.step for event in events.Reload().Scalars("epsilon")] == [100, 200, 300, 400]
+
+
+def test_max_episode_steps_replaces_a_registered_limit():
+    lines = metrics(
+        train("MountainCar-v0", **QUICK | {"num_envs": 1}, max_episode_steps=300).folder
+    )
+    assert [line["episode_length"] for line in lines if "episode_length" in line] == [300]
+
+
+def test_a_mask_that_reset_does_not_give_is_refused():
+    class Late(Count):
+        def step(self, action):
+            return *super().step(action)[:4], {"action_mask": np.ones(2)}
+
+    with pytest.raises(RunError, match="reset does not"):
+        train(partial(Late, 3), **QUICK)

@@ -11,7 +11,7 @@ from ..agents import DQN
 from ..configs import Config
 from ..memory import ReplayMemory, checks
 from ..memory.nest import Nest, leaves, map_leaves, take
-from . import faults
+from . import faults, importing
 from .envs import is_atari, make_captured, make_env
 from .errors import describe
 from .player import Player
@@ -46,7 +46,9 @@ def _check_pipeline(config: Config) -> None:
     try:
         print(f"Observations: {_short(env.single_observation_space)}")
         print(f"Actions:      {_short(env.single_action_space)}")
-        agent = DQN(env.single_observation_space, env.single_action_space, config, seed=0)
+        network = importing.find_network(config.network)
+        spaces = env.single_observation_space, env.single_action_space
+        agent = DQN(*spaces, config, seed=0, network=network)
         player = Witness(env, np.random.default_rng(config.seed), config.mask_key)
         player.start()
         for _ in range(STEPS // count):
@@ -88,17 +90,13 @@ class Witness(Player):
         self.seen: list[Seen] = []
 
     def advance(self, actions: np.ndarray) -> list[int]:
-        before = map_leaves(np.copy, self.obs)
-        self.obs, reward, terminated, truncated, _ = self.env.step(actions)
-        after, ended = map_leaves(np.copy, self.obs), terminated | truncated
-        for i in range(self.count):
-            self.seen.append(
-                Seen(
-                    take(before, i), actions[i], reward[i], take(after, i), terminated[i], ended[i]
-                )
-            )
-        self.clock += 1
-        return np.flatnonzero(ended).tolist()
+        before, ended = map_leaves(np.copy, self.obs), super().advance(actions)
+        after, (reward, terminated, _) = map_leaves(np.copy, self.obs), self.last_outcome
+        self.seen += [
+            Seen(take(before, i), actions[i], reward[i], take(after, i), terminated[i], i in ended)
+            for i in range(self.count)
+        ]
+        return ended
 
 
 def _compare(memory: ReplayMemory, seen: list[Seen], config: Config) -> None:

@@ -50,7 +50,7 @@ def make_vector(
         return _atari(config, None, count, max_steps, threads)
     makers = [functools.partial(make_env, config, factory, max_steps)] * count
     if config.async_envs:
-        return AsyncVectorEnv(makers, context="spawn", autoreset_mode=AutoresetMode.DISABLED)
+        return _Workers(makers, context="spawn", autoreset_mode=AutoresetMode.DISABLED)
     return SyncVectorEnv(makers, autoreset_mode=AutoresetMode.DISABLED)
 
 
@@ -97,8 +97,9 @@ def make_env(config: Config, factory: Factory, max_steps: int) -> gym.Env:
     """One env with its wrappers."""
     if multiprocessing.current_process().name.startswith("Worker<"):
         # The whole process group gets the signal, but the run still needs its envs to stop well.
-        signal.signal(signal.SIGINT, signal.SIG_IGN)
-    make = factory or _find_maker(config.env)
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, signal.SIG_IGN)
+    make = factory or _find_maker(config.env, config.max_episode_steps)
     try:
         env = make(**config.env_kwargs)
         if not isinstance(env, gym.Env):
@@ -116,7 +117,7 @@ def make_env(config: Config, factory: Factory, max_steps: int) -> gym.Env:
     return gym.wrappers.TimeLimit(env, max_steps) if max_steps else env
 
 
-def _find_maker(name: str) -> Callable[..., gym.Env]:
+def _find_maker(name: str, max_steps: int) -> Callable[..., gym.Env]:
     module_name, _, env_id = name.rpartition(":")
     module = importing.import_module(module_name) if module_name else _import_known_package(env_id)
     known = {*gym.registry, *(key.rpartition("-v")[0] for key in gym.registry)}
@@ -131,7 +132,7 @@ def _find_maker(name: str) -> Callable[..., gym.Env]:
             f"there is no env {env_id!r}. Did you mean {hint}? "
             "For your own, give package:Id, module:callable or file.py:callable."
         )
-    return functools.partial(gym.make, env_id)
+    return functools.partial(gym.make, env_id, max_episode_steps=max_steps or None)
 
 
 def _import_known_package(env_id: str) -> Any:
@@ -157,6 +158,22 @@ def _without_text(env: gym.Env) -> gym.Env:
     left_out = [key for key in space if key not in kept]
     warnings.warn(f"The agent will not see {left_out}, which are not arrays.", stacklevel=1)
     return gym.wrappers.FilterObservation(env, kept)
+
+
+class _Workers(AsyncVectorEnv):
+    """Closes quietly even if a worker has died, and ends workers that ignore SIGTERM."""
+
+    def close_extras(self, timeout: float | None = None, terminate: bool = False) -> None:
+        with contextlib.suppress(EOFError, OSError, AttributeError):
+            if (
+                not terminate
+                and self._state.value == "default"
+                and all(p.is_alive() for p in self.processes)
+            ):
+                super().close_extras(timeout)
+        for process in getattr(self, "processes", ()):
+            process.kill()
+            process.join()
 
 
 class _ForgetLastAction(gym.Wrapper):

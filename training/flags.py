@@ -60,4 +60,5 @@ def parse_list(text: str) -> tuple[str, Any]:
     try:
         return key, tomllib.loads(f"v = {values if values[:1] == '[' else f'[{values}]'}")["v"]
     except tomllib.TOMLDecodeError:
-        return key, values.strip("[]").replace(" ", "").split(",")  # Words need no quotes.
+        words = values.strip("[]").replace(" ", "").split(",")  # They need no quotes.
+        return key, [parse(key, word) if key in FIELDS else word for word in words]

@@ -12,11 +12,13 @@ from typing import Any
 import filelock
 
 from ..configs import Config, load
+from ..configs.files import to_toml
 from ..memory.atomic import PARTIAL, replacing
 from .errors import RunError
 
 CONFIG, METRICS, SUMMARY = "config.toml", "metrics.jsonl", "summary.json"
 CHECKPOINT, MODEL, CURVES, LOCK = "checkpoint.zip", "model.safetensors", "curves.png", ".lock"
+WRITTEN = "# Every setting of the run in this folder, written by Relive.\n"
 
 
 def slug(text: str) -> str:
@@ -67,6 +69,22 @@ def read_config(folder: Path, **settings: Any) -> Config:
     if not (folder / CONFIG).is_file():
         raise RunError(f"{folder} is not a run's folder: it has no {CONFIG}")
     return load(folder / CONFIG, **settings)
+
+
+def holds_our_config(folder: Path) -> bool:
+    return (folder / CONFIG).read_bytes().startswith(WRITTEN.encode())
+
+
+def write_config(folder: Path, config: Config) -> None:
+    write_text(folder / CONFIG, WRITTEN + to_toml(config))
+
+
+def keep_finished_model(folder: Path, steps: int) -> None:
+    """Training further can make an agent worse, so the one that was scored stays beside it."""
+    summary = read_summary(folder)
+    if summary and summary["steps"] < steps and (folder / MODEL).exists():
+        with replacing(folder / f"model-{summary['steps']}.safetensors") as file:
+            file.write((folder / MODEL).read_bytes())
 
 
 def write_text(path: Path, text: str) -> None:

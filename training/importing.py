@@ -78,6 +78,10 @@ def find(name: str, argument: str) -> Any:
     return found
 
 
+def find_network(name: str) -> Any:
+    return find(name, "network") if name else None
+
+
 def name_of(function: Any) -> str:
     module = sys.modules.get(getattr(function, "__module__", ""))
     name, file = getattr(function, "__qualname__", ""), getattr(module, "__file__", None) or ""

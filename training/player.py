@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..memory.nest import Nest, map_leaves
+from .errors import RunError
 
 # A seeded reset reloads an Atari game, which takes as long as a thousand steps.
 ATARI_STEPS_PER_SEED = 10_000
@@ -23,6 +24,9 @@ class Player:
         self.env, self.rng, self.count = env, rng, env.num_envs
         self.is_atari: bool = env._quirks.is_ale
         self._mask_key = mask_key if mask_key in env._what.state_keys else None
+        in_obs = mask_key in getattr(env.single_observation_space, "keys", tuple)()
+        self._unused_mask_key = None if self._mask_key or in_obs or not mask_key else mask_key
+        self.last_outcome: tuple = ()
         self._steps_per_seed = ATARI_STEPS_PER_SEED if self.is_atari else 0
         self.obs: Nest = None
         self.returns = np.zeros(self.count)
@@ -54,7 +58,13 @@ class Player:
         return episodes
 
     def advance(self, actions: np.ndarray) -> list[int]:
-        self.obs, reward, terminated, truncated, _ = self.env.step(actions)
+        self.obs, reward, terminated, truncated, info = self.env.step(actions)
+        if self._unused_mask_key in info:
+            raise RunError(
+                f"step gives info[{self._unused_mask_key!r}] and reset does not, so first actions "
+                "cannot be masked. Give it from reset too, or set mask_key to ''."
+            )
+        self.last_outcome = reward, terminated, truncated
         self.returns += reward
         self.clock += 1
         return (terminated | truncated).nonzero()[0].tolist()

@@ -12,7 +12,6 @@ from ..agents import DQN
 from ..agents.dqn import Encoder
 from ..agents.encoders import has_image
 from ..configs import Config
-from ..configs.files import to_toml
 from ..memory import ReplayMemory
 from . import folder, importing, settings
 from .checkpoint import Checkpoint
@@ -67,9 +66,11 @@ def train(
         config = settings.for_resumed_run(Path(overrides["out"]), preset, overrides)
     else:
         config = settings.for_new_run(preset, overrides)
-    if config.network and (network is None or isinstance(network, str)):
-        network = importing.find(config.network, "network")
-    return _run(config, env if callable(env) else None, network or None, resume, quiet)  # type: ignore[arg-type]
+    if network is None or isinstance(network, str):
+        encoder = importing.find_network(config.network)
+    else:
+        encoder = network
+    return _run(config, env if callable(env) else None, encoder, resume, quiet)
 
 
 def _run(config: Config, factory: Factory, network: Encoder, resume: bool, quiet: bool) -> Result:
@@ -88,7 +89,9 @@ def _run(config: Config, factory: Factory, network: Encoder, resume: bool, quiet
             path = path if config.out else folder.new_folder(config)
             stack.enter_context(folder.locked(path))
             folder.require_unused(path)
-        folder.write_text(path / folder.CONFIG, to_toml(config))
+        if resume and folder.read_config(path).steps < config.steps:
+            folder.keep_finished_model(path, config.steps)
+        folder.write_config(path, config)
         if not quiet:
             print(_introduction(trainer, path), flush=True)
         session = Session(trainer, path, started, quiet)
@@ -100,10 +103,14 @@ def _run(config: Config, factory: Factory, network: Encoder, resume: bool, quiet
 
 def _read_checkpoint(path: Path, config: Config) -> Checkpoint | None:
     if not (path / folder.CHECKPOINT).exists():
-        if (path / folder.SUMMARY).exists():
+        if any((path / name).exists() for name in (folder.SUMMARY, folder.MODEL)):
             raise RunError(
                 f"{path} is finished and has no {folder.CHECKPOINT} to go on from. "
                 f"To train it anew, run its {folder.CONFIG}."
+            )
+        if not folder.holds_our_config(path):
+            raise RunError(
+                f"{path} is not a run's folder. To train from its config, give that file."
             )
         return None
     saved = Checkpoint.read(path / folder.CHECKPOINT)

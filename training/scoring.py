@@ -16,7 +16,7 @@ def score_run(run: Path, settings: dict[str, Any], video_path: Path | None) -> N
     config = folder.read_config(run.parent if run.name == folder.MODEL else run, **settings)
     if not (config.eval_episodes or video_path):
         raise RunError("there are no episodes to play. Give --episodes a number above 0.")
-    network = importing.find(config.network, "network") if config.network else None
+    network = importing.find_network(config.network)
     agent = DQN.load(run, device=config.device, network=network)
     with torch_settings(config.threads or 1, config.seed):
         if video_path:

@@ -120,7 +120,7 @@ class Session:
         from .plots import plot_runs
 
         trainer, config = self._trainer, self._trainer.config
-        if config.score == "best":
+        if trainer.best_weights:
             if trainer.counters.validated_at < trainer.counters.step:
                 trainer.validate(self._evaluating)
             for network in (trainer.agent.online, trainer.agent.target):

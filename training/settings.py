@@ -14,6 +14,7 @@ from .folder import read_config
 FREE_ON_RESUME = (
     "steps", "out", "device", "threads", "checkpoint_every", "tensorboard", "eval_episodes",
 )  # fmt: skip
+MOVABLE = ("env", "network", "wrappers", "preload")  # Their files may lie in another folder now.
 
 
 def preset_for(env: str) -> str:
@@ -44,18 +45,14 @@ def for_resumed_run(folder: Path, source: Any, settings: dict[str, Any]) -> Conf
     saved = read_config(folder)
     asked = (read(source) if source else {}) | anchored(checked_settings(settings), Path())
     require_same(asked, dataclasses.asdict(saved), f"the run in {folder}")
-    return dataclasses.replace(
-        saved, **{key: asked[key] for key in FREE_ON_RESUME if key in settings}
-    )
+    changed = [key for key in (*FREE_ON_RESUME, *MOVABLE) if key in settings]
+    return dataclasses.replace(saved, **{key: asked[key] for key in changed})
 
 
 def require_same(asked: dict[str, Any], saved: dict[str, Any], owner: str) -> None:
     saved = checked_settings(saved)
     for key, value in asked.items():
-        # Code and data may have moved since.
-        moved = key in ("env", "network", "wrappers", "preload") and _names(value) == _names(
-            saved[key]
-        )
+        moved = key in MOVABLE and _names(value) == _names(saved[key])
         if key not in FREE_ON_RESUME and key in saved and value != saved[key] and not moved:
             raise ConfigError(
                 f"{key} is {saved[key]!r} in {owner}, and cannot become {value!r} on a resume. "
@@ -66,4 +63,6 @@ def require_same(asked: dict[str, Any], saved: dict[str, Any], owner: str) -> No
 def _names(value: Any) -> Any:
     if isinstance(value, dict):
         return value | {"name": _names(value["name"])}
-    return [_names(part) for part in value] if isinstance(value, tuple) else Path(value).name
+    if isinstance(value, tuple):
+        return [_names(part) for part in value]
+    return Path(value).name if Path(value).is_absolute() or ".py:" in value else value

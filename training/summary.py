@@ -28,6 +28,8 @@ def summarize(
     config, counters = trainer.config, trainer.counters
     evaluated = statistics.fmean(returns) if returns else None
     trained = training_return(config, metrics, counters.step)
+    # A run too short for any validation has only its last agent.
+    kind = "last" if config.score == "best" and not trainer.best_weights else config.score
     return {
         "env": config.env,
         "seed": config.seed,
@@ -37,8 +39,8 @@ def summarize(
         "episodes": sum("episode_return" in line for line in metrics),
         "train_seconds": round(counters.seconds, 3),
         "score": trained if config.score == "training" else evaluated,
-        "score_kind": config.score,
-        "score_meaning": SCORE_KINDS[config.score],
+        "score_kind": kind,
+        "score_meaning": SCORE_KINDS[kind],
         "model_step": counters.best_step or counters.step,
         "train_return_mean": trained,
         "eval_return_mean": evaluated,

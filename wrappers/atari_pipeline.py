@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -67,6 +67,7 @@ def for_learning(step: Step, clip_rewards: bool, life_loss_terminal: bool) -> St
     return step
 
 
+@cache
 def game_ids() -> dict[str, str]:
     """The Gymnasium id of each game, such as "ALE/MsPacman-v5", and the name of its ROM."""
     from ale_py import roms

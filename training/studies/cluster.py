@@ -3,11 +3,14 @@
 import logging
 import os
 import time
+import warnings
 from pathlib import Path
+from typing import Any
 
 from ..errors import RunError, describe
 from .plan import Job
 from .sweep import Outcomes, planned
+from .worker import train_planned
 
 LOST_WORKERS_PER_RUN = 10
 LOCK_WAIT_SECONDS = 60
@@ -21,11 +24,10 @@ def on_ray(jobs: list[Job], root: Path, address: str, gpus: float) -> Outcomes:
         raise RunError("--ray needs a package: pip install 'relive-rl[ray]'") from None
     ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
     try:
+        _warn_if_no_node_fits(ray.nodes(), max([1, *(job.config.threads for job in jobs)]), gpus)
         task = ray.remote(max_retries=LOST_WORKERS_PER_RUN, max_calls=1, num_gpus=gpus)(_train)
         pending = {
-            task.options(num_cpus=job.config.threads or 1).remote(
-                root, job.name, job.config.steps
-            ): job
+            task.options(num_cpus=job.config.threads or 1).remote(root, job.name): job
             for job in jobs
         }
         while pending:
@@ -40,16 +42,25 @@ def on_ray(jobs: list[Job], root: Path, address: str, gpus: float) -> Outcomes:
         ray.shutdown()
 
 
-def _train(root: Path, name: str, steps: int) -> str:
-    """Ray calls this again when it loses the worker, and the run goes on from its checkpoint."""
-    from ..run import train
+def _warn_if_no_node_fits(nodes: list[Any], cpus: int, gpus: float) -> None:
+    """Not an error, since a cluster may grow."""
+    offers = [node["Resources"] for node in nodes if node["Alive"]]
+    if not any(offer.get("CPU", 0) >= cpus and offer.get("GPU", 0) >= gpus for offer in offers):
+        warnings.warn(
+            f"No node has {cpus} CPUs and {gpus:g} GPUs, so the runs wait until one joins. "
+            "Lower --threads or --gpus.",
+            stacklevel=1,
+        )
 
+
+def _train(root: Path, name: str) -> str:
+    """Ray calls this again when it loses the worker, and the run goes on from its checkpoint."""
     config, give_up = planned(root, name, "toml"), time.monotonic() + LOCK_WAIT_SECONDS
     if not config.exists():
         return f"a worker cannot see {root}. Give --out a folder on storage that all nodes share."
     while True:
         try:
-            train(preset=config, out=root / name, steps=steps, resume=True, quiet=True)
+            train_planned(root, name)
             return ""
         except Exception as error:
             # The worker of a lost node can outlive it by some seconds, and holds the run's lock.

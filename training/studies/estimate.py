@@ -70,7 +70,7 @@ def _probe(config: Config) -> Costs:
         epsilon_start=config.epsilon_end,
         threads=config.threads or 1,
     )
-    network = importing.find(config.network, "network") if config.network else None
+    network = importing.find_network(config.network)
     trainer = Trainer(config, None, network, new_memory(config))
 
     def seconds_a_step(steps: int, at_least_seconds: float = 0) -> float:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...configs import Config, ConfigError
-from ...configs.files import PRESETS, anchored, read_toml
+from ...configs.files import PRESETS, anchored, checked_settings, read_toml
 from ...configs.values import nearest
 from ..folder import slug
 from ..settings import for_new_run
@@ -44,6 +44,7 @@ def read_file(path: Path) -> dict[str, Any]:
         p if str(p) in PRESETS else str(path.parent / str(p)) for p in spec.get("presets", ())
     ]
     spec["envs"] = [anchored({"env": env}, path.parent)["env"] for env in spec.get("envs", ())]
+    spec["settings"] = anchored(checked_settings(spec.get("settings", {})), path.parent)
     return spec
 
 

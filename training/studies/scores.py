@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from ...configs import Config, load
 from .. import folder
 from ..errors import RunError
+from ..importing import NAMELESS
 from .published import protocol_of
 from .sweep import PLANNED, planned
 
@@ -56,9 +57,16 @@ def of_run(path: Path, error: str = "") -> Row:
     row = unstarted(config, f"failed: {error}" if error else "unfinished")._replace(
         curve=curve(episodes, config.steps)
     )
+    if config.env == NAMELESS:  # Nothing says that two such runs had the same env.
+        row = row._replace(env=f"{NAMELESS} {path.name}")
     if summary is None or summary["steps"] < config.steps:
         return row
-    return row._replace(status="finished", score=summary["score"], seconds=summary["train_seconds"])
+    return row._replace(
+        status="finished",
+        kind=summary["score_kind"],
+        score=summary["score"],
+        seconds=summary["train_seconds"],
+    )
 
 
 def curve(episodes: Iterable[tuple[int, float]], steps: int) -> tuple[float, ...]:

@@ -155,10 +155,6 @@ def _in_processes(jobs: list[Job], root: Path, at_once: int) -> Outcomes:
 
 
 def _start(job: Job, root: Path) -> subprocess.Popen:
-    path, config = root.resolve() / job.name, planned(root.resolve(), job.name, "toml")
-    arguments = [str(config), f"--out={path}"]
-    if (path / folder.CONFIG).exists():
-        arguments = [f"--resume={path}", f"--steps={job.config.steps}"]
+    command = [sys.executable, "-m", "relive.training.studies.worker", root.resolve(), job.name]
     with planned(root, job.name, "log").open("wb") as log:
-        command = [sys.executable, "-m", "relive.training.cli", "train", *arguments]
-        return subprocess.Popen(command, stdout=log, stderr=log)
+        return subprocess.Popen(list(map(str, command)), stdout=log, stderr=log)

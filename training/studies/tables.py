@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...wrappers.atari_pipeline import find_rom, game_ids
 from . import aggregates, published
 from .scores import Row
 
@@ -33,12 +34,21 @@ def number(value: float) -> str:
 
 def all_tables(rows: list[Row]) -> dict[str, Table]:
     """By the name of their CSV file. A table with no lines is left out."""
+    rows = distinct(rows)
     tables = {
         "results": results(rows),
         "aggregates": over_games(rows),
         "incomplete": incomplete(rows),
     }
     return {name: table for name, table in tables.items() if table.lines}
+
+
+def distinct(rows: list[Row]) -> list[Row]:
+    """A seed that was run twice counts once, and a game has one id."""
+    ids = {rom: env_id for env_id, rom in game_ids().items()}
+    named = [row._replace(env=ids.get(find_rom(row.env) or "", row.env)) for row in rows]
+    by_run = grouped(named, lambda row: row.run)
+    return [min(same, key=lambda row: row.status != "finished") for same in by_run.values()]
 
 
 def results(rows: list[Row]) -> Table:
@@ -65,7 +75,7 @@ def results(rows: list[Row]) -> Table:
     )
     note = (
         "A published figure is shown only for the same env and number of steps, and an unchanged "
-        "preset, which fixes the sticky actions and the kind of score."
+        "preset, which fixes the sticky actions and the kind of score. A seed run twice counts once."
     )
     used = [
         i
