@@ -39,7 +39,9 @@ class Leaf:
             with np.errstate(all="ignore"):
                 cast = array.astype(self.dtype)
             # A Python float has no width of its own, so rounding it to ours loses nothing meant.
-            rounded = is_python and self.dtype.kind == "f" and np.isfinite(cast).all()
+            rounded = (
+                is_python and self.dtype.kind == array.dtype.kind == "f" and np.isfinite(cast).all()
+            )
             if rounded or np.array_equal(cast, array, equal_nan=True):
                 return cast
         raise TypeError(

@@ -97,8 +97,6 @@ class Reader:
 
     def _read_up_to(self, size: int) -> bytes:
         data = self._file.read(size)
-        if isinstance(data, str):
-            raise TypeError(f"open {self._name} in binary mode, 'rb'")
         while len(data) < size and (more := self._file.read(size - len(data))):
             data += more
         return data

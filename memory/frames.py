@@ -30,11 +30,16 @@ class Frames:
         # Ids have 32 bits, so they count units large enough for a memory of nothing but noise.
         worst_case = 4 * (capacity + 64) * int(records @ self.leaves["frames"])
         self.shift = max(0, worst_case.bit_length() - 32)
-        largest = -(-int(records.max()) >> self.shift)
-        self._records_a_block = max(4, min(capacity // 16, BLOCK_BYTES // (largest << self.shift)))
-        self._block_units = largest * self._records_a_block
+        units = -(-records >> self.shift)
+        step_bytes = int(units.sum()) << self.shift  # A new frame of every leaf, at its largest.
+        self._block_units = int(units.sum()) * max(
+            4, min(capacity // 16, BLOCK_BYTES // step_bytes)
+        )
         self.block_bytes = self._block_units << self.shift
-        self._records_a_row = 2 * layout.frames
+        self._units_a_row = 2 * int(units @ self.leaves["frames"])
+        self._sure_units = (
+            self._block_units - int(units.max()) + 1
+        )  # Filled before a block is left.
         self._scratch = np.zeros(layout.obs_bytes + 2 * int(records.max()) + codec.SLACK, np.uint8)
         self.clear()
 
@@ -57,12 +62,12 @@ class Frames:
         return self.data.nbytes + self._blocks.nbytes + self._scratch.nbytes
 
     def has_room(self, rows: int) -> bool:
-        return self._free.item() * self._records_a_block >= rows * self._records_a_row
+        return self._free.item() * self._sure_units >= rows * self._units_a_row
 
     def make_room(self, rows: int, oldest_key: int) -> None:
         """Free what no row needs any more, and grow if `rows` rows of noise might not fit."""
         self._release(self._blocks["last_key"] < oldest_key)
-        needed = -(-rows * self._records_a_row // self._records_a_block)
+        needed = -(-rows * self._units_a_row // self._sure_units)
         # Keeping 1% spare means that the scan above is rare, however large the heap is.
         missing = needed + len(self._blocks) // 100 - int(self._free[0])
         if missing > 0:

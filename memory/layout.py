@@ -11,6 +11,7 @@ from .fields import Field, Leaf, Shape, from_json, template_of, to_json
 from .nest import Nest
 
 USUAL_STACK = 16
+ID_BYTES = 8  # What a row spends on naming a frame. A smaller one is not worth cutting out.
 FIELD_NAMES = ("obs", "action", "extras", "next_extras")
 
 
@@ -69,6 +70,13 @@ class Layout:
         pairs = zip(obs.arrays(parts[0], batch), obs.arrays(next_obs, batch), strict=True)
         return cls(templates, [stack_axis(now[first], then[first]) for now, then in pairs])
 
+    def with_stacks_of(self, depth: int) -> "Layout":
+        def is_stack(leaf: Leaf) -> bool:
+            return leaf.shape[:1] == (depth,) and leaf.nbytes > ID_BYTES * depth
+
+        templates = [getattr(self, name).template for name in FIELD_NAMES]
+        return Layout(templates, [0 if is_stack(cut.leaf) else cut.axis for cut in self.cuts])
+
     def payload_arrays(
         self, action: Nest, extras: Nest, next_extras: Nest, batch: Shape
     ) -> list[np.ndarray]:
@@ -109,8 +117,7 @@ def stack_axis(obs: np.ndarray, next_obs: np.ndarray) -> int | None:
     if obs.ndim < 2 or obs.size == 0:
         return None
     first, last = obs.shape[0], obs.shape[-1]
-    # A frame must outweigh the 8 bytes of ids that name it. Large planes are always worth cutting.
-    worth_cutting = first > 1 and obs.nbytes // first > 8
+    worth_cutting = first > 1 and obs.nbytes // first > ID_BYTES
     if worth_cutting and first <= USUAL_STACK:
         if obs.nbytes // first >= 1024 or _slides(obs, next_obs):
             return 0

@@ -71,6 +71,7 @@ class ReplayMemory:
         self._history = History(self.frame_stack, padding) if self.frame_stack else None
         self._rng = np.random.default_rng(None if seed is None else checks.count("seed", seed, 0))
         self._store: Store | None = None  # Made by the first transition, which fixes its layout.
+        self._known_stack = self.frame_stack  # A wrapper that stacks says so, which saves a guess.
         self._held_out: list[np.ndarray] = []
         self._lock = threading.Lock()
 
@@ -189,7 +190,11 @@ class ReplayMemory:
         if store is None:
             depth = self.frame_stack if history and self.frame_stack else 0
             layout = Layout.infer((obs, action, extras, next_extras), next_obs, batch, depth)
+            if self._known_stack:
+                layout = layout.with_stacks_of(self._known_stack)
             store = Store(layout, self._rows, self.compress)
+        if history and len(history.stacks) > 2 * self.capacity + 1024:  # Streams that never end.
+            history.stacks = {s: v for s, v in history.stacks.items() if store.last_key(s) != NONE}
         field = store.layout.frame if history else store.layout.obs
         payload = store.layout.payload_arrays(action, extras, next_extras, batch)
         return store, (field.arrays(obs, batch), field.arrays(next_obs, batch), payload)
@@ -328,22 +333,22 @@ class ReplayMemory:
         """
         n = checks.count("n", n)
         with self._lock:
-            missing = n - (len(self._held_out[0]) if self._held_out else 0)
-            if missing > 0:
-                self._hold_out(missing)
+            held = len(self._held_out[0]) if self._held_out else 0
+            if n > held:
+                self._hold_out(n, held)
             assert self._store
             return self._store.layout.obs.build([leaf[:n].copy() for leaf in self._held_out])
 
-    def _hold_out(self, n: int) -> None:
+    def _hold_out(self, n: int, held: int) -> None:
         store = self._filled_store()
         if n > len(self):
             raise ValueError(f"cannot hold out {n:,} of {len(self):,} states. Add more first.")
         # A generator of its own, so that looking at the states changes no later batch.
-        rng = np.random.Generator(self._rng.bit_generator.jumped())  # type: ignore[attr-defined]
-        slots = self._rows.slots(rng.choice(len(self), n, replace=False))
+        rng = np.random.Generator(self._rng.bit_generator.jumped(1 + held))  # type: ignore[attr-defined]
+        slots = self._rows.slots(rng.choice(len(self), n - held, replace=False))
         drawn, _ = store.frames.read(store.ids, slots, slots)
-        held = self._held_out or [leaf[:0] for leaf in drawn]
-        self._held_out = [np.concatenate(pair) for pair in zip(held, drawn, strict=True)]
+        earlier = self._held_out or [leaf[:0] for leaf in drawn]
+        self._held_out = [np.concatenate(pair) for pair in zip(earlier, drawn, strict=True)]
 
     # Priorities
 

@@ -71,7 +71,8 @@ class Rows:
         ordered = np.all(np.diff(keys, prepend=NONE, append=self.next_key) > 0)
         if not ordered or np.any(keys < 0) or np.any(keys % self.capacity != slots):
             raise ValueError("its rows are out of order")
-        if np.any((links != NONE) & ((links <= keys) | (links >= self.next_key))):
+        ended = (self.table["terminated"][slots] | self.table["truncated"][slots]) != 0
+        if np.any((links != NONE) & (ended | (links <= keys) | (links >= self.next_key))):
             raise ValueError("a row links to a step that does not follow it")
         if not np.isfinite(self.table["reward"][slots]).all():
             raise ValueError("a reward is not finite")

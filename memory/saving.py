@@ -42,6 +42,8 @@ def save(memory: "ReplayMemory", target: IO[bytes]) -> None:
 
 def load(cls: "type[ReplayMemory]", source: IO[bytes], name: str, whole: bool) -> "ReplayMemory":
     """With `whole`, the memory must be all that the file holds."""
+    if isinstance(source.read(0), str):
+        raise TypeError(f"open {name} in binary mode, 'rb'")
     reader = file.Reader(source, name)
     try:
         memory = _read(cls, reader)
@@ -61,6 +63,8 @@ def _read(cls: "type[ReplayMemory]", reader: file.Reader) -> "ReplayMemory":
     prioritized = header["prioritized"] is not None and Prioritized(**header["prioritized"])
     memory = cls(**{name: header["settings"][name] for name in SETTINGS}, prioritized=prioritized)
     memory._rng.bit_generator.state = header["generator"]
+    if header["generator"]["state"]["inc"] % 2 == 0:  # Such a generator can stand still.
+        raise ValueError("its generator is not valid")
     size = checks.count("rows", header["rows"], 0, memory.capacity if header["layout"] else 0)
     memory._rows.counters[:] = checks.count("next_key", header["next_key"], size, 2**62), size
     if header["layout"]:

@@ -111,7 +111,9 @@ class Driver:
         self.references = []
 
         def make():
-            env = Reference(Drift(copy.deepcopy(space), longest), naive, depth, padding)
+            is_spare = len(self.references) >= max(count, 1)  # `capture` may make one to try.
+            target = Naive(1, 1, 1) if is_spare else naive
+            env = Reference(Drift(copy.deepcopy(space), longest), target, depth, padding)
             self.references.append(env)
             if depth and stacks_itself:
                 return gym.wrappers.FrameStackObservation(

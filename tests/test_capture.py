@@ -215,3 +215,35 @@ def test_bad_arguments(arguments, message):
         env = capture(**{"env": Count(3), "memory": ReplayMemory(5)} | arguments)
         env.reset()
         env.step(0)
+
+
+def test_looking_for_a_reused_array_leaves_a_sound_live_env_alone():
+    goal, space = (
+        np.ones(2, np.float32),
+        spaces.Dict(k=Count(2).observation_space, goal=spaces.Box(0, 1, (2,))),
+    )
+    env = gym.wrappers.TransformObservation(Count(2), lambda k: {"k": k, "goal": goal}, space)
+    batch = filled(
+        SyncVectorEnv([lambda: env], autoreset_mode=SAME), 4, by_hand=False
+    ).transitions()
+    assert batch.next_obs["k"].tolist() == [101, 102, 201, 202]
+
+
+@pytest.mark.parametrize("here", [{"padding": "zero"}, {"frame_stack": 3}])
+def test_zero_padding_asked_of_the_wrapper_or_of_the_memory(here):
+    memory = ReplayMemory(9, frame_stack=3, padding="reset" if "padding" in here else "zero")
+    assert capture(Count(3), memory, **here).reset()[0].tolist() == [0, 0, 100]
+
+
+def test_a_hook_may_give_one_value_for_all_envs_and_an_empty_mask_resets_none():
+    env = SyncVectorEnv([partial(Count, 1), partial(Count, 9)])
+    env = capture(env, ReplayMemory(9), hook=lambda step: step._replace(reward=7))
+    env.reset()
+    env.reset(options={"reset_mask": np.zeros(2, bool)})
+    play(env, 2, by_hand=False)
+    assert [row[:2] for row in rows(env.memory)] == [(100, 7), (100, 7), (101, 7)]
+
+
+def test_a_deep_stack_is_cut_into_frames_even_if_its_first_step_stands_still():
+    env = gym.wrappers.TransformObservation(Count(9, shape=(8, 8)), np.zeros_like, None)
+    assert filled(env, 2, frame_stack=32)._store.layout.frames == 32

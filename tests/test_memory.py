@@ -83,6 +83,7 @@ def test_an_obs_that_is_not_the_last_next_obs_starts_a_new_episode():
 def test_held_out_states_outlive_their_rows_and_disturb_no_batch():
     memory, twin = filled(Count(99), 8, capacity=8), filled(Count(99), 8, capacity=8)
     states = memory.held_out_states(4)
+    assert twin.held_out_states(3).tolist() != twin.held_out_states(6)[3:].tolist()
     assert memory.sample(9).key.tolist() == twin.sample(9).key.tolist()
     for obs in range(8):
         memory.add(obs, 0, 0, obs + 1)
@@ -115,8 +116,16 @@ def test_noise_costs_next_to_nothing_more_than_raw_frames():
     assert bytes_per_row(noise, 500) < 1.02 * bytes_per_row(noise, 500, compress=False)
 
 
+def test_noise_beside_a_small_leaf_wastes_no_space():
+    rng, memory = np.random.default_rng(0), ReplayMemory(300)
+    obs = rng.random((301, 100, 100), np.float32), rng.random((301, 3))
+    memory.add_batch(at(obs, np.s_[:-1]), None, 0, at(obs, np.s_[1:]), rows="consecutive")
+    assert memory.nbytes < 1.12 * obs[0].nbytes
+
+
 def test_the_size_settles_once_the_ring_has_wrapped():
-    assert bytes_per_row(moving_dot(7000), 500) < 1.1 * bytes_per_row(moving_dot(3000), 500)
+    noise = np.random.default_rng(0).integers(256, size=(2400, 32, 32), dtype=np.uint8)
+    assert bytes_per_row(noise, 200) < 1.05 * bytes_per_row(noise[:500], 200)
 
 
 def test_patches_that_reach_far_and_to_the_last_byte():

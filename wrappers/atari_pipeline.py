@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..memory import ReplayMemory, checks
+from .entry import stacking_for
 from .recording import Recording, Step
 from .vector import VectorCapture
 
@@ -37,6 +38,8 @@ def atari(
     """
     from ale_py.vector_env import AtariVectorEnv
 
+    if memory is not None:
+        stacking_for(memory, frame_stack, "zero")
     frame_skip = checks.count("frame_skip", frame_skip)
     longest = checks.count("max_episode_steps", max_episode_steps) * frame_skip
     env = AtariVectorEnv(

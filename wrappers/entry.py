@@ -37,19 +37,12 @@ def capture(
         padding: What fills an episode's first stacks: "reset" repeats its first observation, and
             "zero" takes the space's value nearest to zero.
         hook: Takes a `Step` and returns the one to store. The caller still gets the env's own.
-        info_keys: Entries of a step's `info` to keep in `batch.extras`.
+        info_keys: Entries of a step's `info` to keep in `batch.extras`. A vector env gives a
+            value the dtype of its first env, so return 0.0 and not 0 where fractions follow.
         state_keys: Entries of `info` that describe a state, such as an action mask. They are kept
             in `batch.extras` for `obs`, and in `batch.next_extras` for `next_obs`.
     """
-    if not isinstance(memory, ReplayMemory):
-        raise TypeError(f"capture(env, memory) needs a ReplayMemory, not {type(memory).__name__}")
-    depth = check_stacking(frame_stack, padding)
-    if depth is None and memory.frame_stack:
-        depth, padding = memory.frame_stack, memory.padding
-    if memory.frame_stack not in (None, depth):
-        raise ValueError(
-            f"frame_stack is {depth} here and {memory.frame_stack} in the memory. Set only one."
-        )
+    depth, padding = stacking_for(memory, frame_stack, padding)
     recording = Recording(hook, info_keys, state_keys)
     if isinstance(env, gym.vector.VectorEnv):
         return VectorCapture(env, memory, depth, padding, recording)
@@ -59,3 +52,18 @@ def capture(
         f"capture needs a Gymnasium Env or VectorEnv, not {type(env).__name__}. "
         "Make one with gymnasium.make, or call memory.add yourself."
     )
+
+
+def stacking_for(
+    memory: ReplayMemory, frame_stack: int | None, padding: str
+) -> tuple[int | None, str]:
+    """The stacking that the wrapper and its memory agree on. Either may ask for zero padding."""
+    if not isinstance(memory, ReplayMemory):
+        raise TypeError(f"capture(env, memory) needs a ReplayMemory, not {type(memory).__name__}")
+    depth = check_stacking(frame_stack, padding) or memory.frame_stack
+    if memory.frame_stack not in (None, depth):
+        raise ValueError(
+            f"frame_stack is {depth} here and {memory.frame_stack} in the memory. Set only one."
+        )
+    memory._known_stack = memory._known_stack or depth
+    return depth, memory.padding if padding == "reset" else padding

@@ -1,5 +1,7 @@
 """The ways in which vector envs depart from their interface. Each is handled or refused here."""
 
+import contextlib
+import copy
 from typing import Any
 
 import numpy as np
@@ -58,16 +60,24 @@ class Quirks:
             return
         pairs = zip(leaves(final), leaves(first), strict=True)
         if any(np.array_equal(a, b) for a, b in pairs):
-            if _reuses_an_array(self._env.env_fns[0]):
+            if self._reset_overwrites_a_step():
                 raise RuntimeError(
                     "the env reuses its observation array, so same-step autoreset has overwritten "
                     "the final observation. Return a copy from step and reset."
                 )
             self._copies_obs = True
 
-
-def _reuses_an_array(make_env: Any) -> bool:
-    with make_env() as env:
-        # The first reset's array stands in for a step's, since we know no legal action.
-        one, two = (leaves(env.reset(seed=seed)[0]) for seed in (0, 1))
-    return any(np.shares_memory(a, b) for a, b in zip(one, two, strict=True))
+    def _reset_overwrites_a_step(self) -> bool:
+        """Tried on another copy of the env. One that cannot be tried is trusted."""
+        with contextlib.suppress(Exception):
+            env = self._env.env_fns[0]()
+            if any(env.unwrapped is live.unwrapped for live in getattr(self._env, "envs", ())):
+                env = copy.deepcopy(env)
+            with env:
+                env.reset(seed=0)
+                env.action_space.seed(0)
+                obs = env.step(env.action_space.sample())[0]
+                before = [np.asarray(leaf).tobytes() for leaf in leaves(obs)]
+                env.reset(seed=1)
+                return before != [np.asarray(leaf).tobytes() for leaf in leaves(obs)]
+        return False

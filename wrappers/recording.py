@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..memory import checks
 from ..memory.nest import Nest, map_leaves
 
 Info = dict[str, Any]
@@ -46,9 +47,12 @@ class Recording:
         next_extras = {key: _column(step.info, key, real) for key in self.state_keys}
         if self.hook:
             # A hook that works in place must not change what the caller gets.
-            step = self.hook(Step(*map(snapshot, step[:3]), *step[3:]))  # type: ignore[call-arg]
+            step = self.hook(Step._make([*map(snapshot, step[:3]), *step[3:]]))
             if not isinstance(step, Step):
                 raise TypeError(f"a hook must return a Step, not {step!r}. Use step._replace(...).")
+            if real is not None:  # One value may stand for all envs.
+                outcome = [checks.per_step("a hook's value", part, real.shape) for part in step[:3]]
+                step = Step._make([*outcome, *step[3:]])
         return step, extras, next_extras
 
 
@@ -89,7 +93,7 @@ def merge_info(old: Info, new: Info, rows: np.ndarray) -> Info:
         now: Any = new.get(key)
         if isinstance(was, dict) and isinstance(now, dict):
             merged[key] = merge_info(was, now, rows)
-        elif _per_env(was, rows) and _per_env(now, rows):
+        elif _per_env(was, rows) and _per_env(now, rows) and was.shape == now.shape:
             merged[key] = np.where(rows, now.T, was.T).T
         elif now is None and _per_env(was, rows) and key[:1] == "_" and key[1:] in old:
             merged[key] = was & ~rows

@@ -39,9 +39,13 @@ class Reader:
     """Makes a private copy of a value, as arrays with the shapes and dtypes of its space."""
 
     def __init__(self, space: Space, name: str, batch: tuple[int, ...] = ()) -> None:
-        self._batch = batch
+        self._batch, self._arguments = batch, (space, name, batch)
         self.converted = False  # Whether an array has ever come in another dtype.
         self.read = _reader_of(map_space(self._leaf_reader, space, name), name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy needs functions of its own."""
+        return type(self), self._arguments
 
     def _leaf_reader(self, space: Any, name: str) -> Callable[[Any], Any]:
         shape, dtype = self._batch + space.shape, np.dtype(space.dtype.name)

@@ -39,6 +39,8 @@ class VectorCapture(SharesMemory, VectorWrapper):
 
     def reset(self, *, seed: Any = None, options: Any = None) -> tuple[Any, Info]:
         fresh, before = self._reset_mask(options), self._obs
+        if not fresh.any():  # Vector envs raise, reset everything or do nothing, by their kind.
+            return for_caller(before), {}
         self._quirks.before_reset(self._ended, fresh)
         self._obs = None
         obs, info = self.env.reset(seed=seed, options=options)
@@ -98,7 +100,8 @@ class VectorCapture(SharesMemory, VectorWrapper):
         if self._quirks.mode == AutoresetMode.SAME_STEP and ended.any():
             after = self._stacker.push(before, self._with_final_frames(frames, ended, info))
             self._obs, restarted = self._restart(ended, frames, after), ended
-            step = step._replace(info=merge_info(info, info.get("final_info", info), ended))
+            if self._what.reads_info:
+                step = step._replace(info=merge_info(info, info.get("final_info", info), ended))
             info = self._with_final_obs(info, after, ended)
         else:
             # Under next-step autoreset, an env that was waiting has just reset instead of stepping.

@@ -75,7 +75,8 @@ def results(rows: list[Row]) -> Table:
     )
     note = (
         "A published figure is shown only for the same env and number of steps, and an unchanged "
-        "preset, which fixes the sticky actions and the kind of score. A seed run twice counts once."
+        "preset, which fixes the sticky actions and the kind of score. "
+        "A seed run twice counts once."
     )
     used = [
         i
