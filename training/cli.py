@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import sys
 import warnings
 from collections.abc import Sequence
@@ -57,7 +58,8 @@ def _warn_once(seen: set[str]) -> Any:
     def show(message: Warning | str, *where: Any) -> None:
         if str(message) not in seen:
             seen.add(str(message))
-            print(f"warning: {message}", file=sys.stderr)
+            plain = re.sub(r"\x1b\[\d+m(WARN: )?", "", str(message))  # Gymnasium colours its own.
+            print(f"warning: {plain}", file=sys.stderr)
 
     return show
 

@@ -101,7 +101,10 @@ def make_env(config: Config, factory: Factory, max_steps: int) -> gym.Env:
             signal.signal(number, signal.SIG_IGN)
     make = factory or _find_maker(config.env, config.max_episode_steps)
     try:
-        env = make(**config.env_kwargs)
+        with warnings.catch_warnings():
+            # MinAtar's v0 is another action set, and the one with published scores.
+            warnings.filterwarnings("ignore", ".*MinAtar.* is out of date")
+            env = make(**config.env_kwargs)
         if not isinstance(env, gym.Env):
             raise RunError(f"{config.env} must return one Gymnasium Env, not {env!r:.80}")
         for wrapper in config.wrappers:
