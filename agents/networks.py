@@ -16,6 +16,7 @@ from ..memory.nest import Nest, map_leaves
 from .encoders import Custom, leaf_spaces, make_encoder
 from .shortcuts import linear
 
+FEW_ROWS = 16
 Noise = Iterator[Tensor] | None
 
 
@@ -38,14 +39,18 @@ class Dense(nn.Module):
             self.bias_sigma = nn.Parameter(torch.full((outputs,), sigma))
 
     def forward(self, x: Tensor, noise: Noise = None) -> Tensor:
-        y = linear(x, self.weight, self.bias)
-        if noise is not None:
-            # The weights' noise is an outer product, so it can be applied without being formed.
-            into, out_of = next(noise), next(noise)
-            y = torch.addcmul(y, linear(x * into, self.weight_sigma, self.bias_sigma), out_of)
+        y = linear(x, self.weight, self.bias) if noise is None else self._noisy(x, noise)
         if not self.is_hidden:
             return y
         return (y if self.norm is None else self.norm(y)).relu_()
+
+    def _noisy(self, x: Tensor, noise: Iterator[Tensor]) -> Tensor:
+        into, out_of = next(noise), next(noise)
+        if len(x) < FEW_ROWS:  # A second product then costs less than forming the noisy weights.
+            extra = linear(x * into, self.weight_sigma, self.bias_sigma)
+            return torch.addcmul(linear(x, self.weight, self.bias), extra, out_of)
+        weight = torch.addcmul(self.weight, self.weight_sigma, torch.outer(out_of, into))
+        return linear(x, weight, torch.addcmul(self.bias, self.bias_sigma, out_of))
 
 
 class QNetwork(nn.Module):

@@ -81,10 +81,12 @@ def test_quantile_loss(threshold):
     assert loss.item() == pytest.approx(by_hand)
 
 
-def test_a_noisy_layer_equals_its_weights_with_the_noise_added():
+@pytest.mark.parametrize("rows", [2, 32])
+def test_a_noisy_layer_equals_its_weights_with_the_noise_added(rows):
     layer = Dense(4, 3, AgentConfig(noisy=True, noise_sigma=0.1), biases=3)
     assert layer.weight_sigma.unique().tolist() == pytest.approx([0.1 / 2])
-    x, into, out_of = torch.arange(8.0).view(2, 4), tensor(1, -2, 0, 0.5), tensor(3, -1, 0.25)
+    x = torch.linspace(-1, 2, 4 * rows).view(rows, 4)
+    into, out_of = tensor(1, -2, 0, 0.5), tensor(3, -1, 0.25)
     weight = layer.weight + layer.weight_sigma * torch.outer(out_of, into)
     expected = x @ weight.T + layer.bias + layer.bias_sigma * out_of
     torch.testing.assert_close(layer(x, iter([into, out_of])), expected)
