@@ -4,7 +4,6 @@ python benchmarks/memory_race.py [--plot docs/images/memory.png]
 """
 
 import argparse
-import gc
 import itertools
 import multiprocessing
 import statistics
@@ -16,7 +15,6 @@ from typing import Any
 import gymnasium as gym
 import machine
 import numpy as np
-import psutil
 from atari_frames import GAMES, recording, transitions
 from contenders import Cpprb, Relive, StableBaselines3, in_own_layout
 
@@ -89,12 +87,11 @@ def resident_bytes(kind: type, game: str, rows: int) -> float:
     """How much a fresh process grows for each transition, once the code is loaded."""
     played = recording(game, rows)
     for capacity in (100, rows):
-        gc.collect()
-        before, contender = psutil.Process().memory_info().rss, kind(capacity, ATARI)
+        growth, contender = machine.watch_growth(), kind(capacity, ATARI)
         for step in itertools.islice(transitions(played), capacity):
             contender.add(*in_own_layout(contender, step))
         contender.sample()
-    return (psutil.Process().memory_info().rss - before) / rows
+    return growth() / rows
 
 
 def race_game(game: str, rows: int) -> dict[str, Figures]:

@@ -13,7 +13,6 @@ from pathlib import Path
 
 import machine
 import numpy as np
-import psutil
 from atari_frames import recording, transitions
 from contenders import Cpprb, Relive
 from memory_race import VECTOR, cartpole_steps, filled_with_vectors, race_adds, race_samples
@@ -26,10 +25,6 @@ from relive.training.trainer import Trainer, new_memory
 
 GAME = "ALE/Seaquest-v5"
 START_UP = "from relive.memory import *; m = ReplayMemory(9); m.add(0, 0, 0, 1); m.sample(1)"
-
-
-def resident() -> int:
-    return psutil.Process().memory_info().rss
 
 
 def seconds(function, *arguments) -> float:
@@ -51,11 +46,11 @@ def million_atari_steps() -> None:
     trainer = Trainer(config, None, None, new_memory(config))
     trainer.player.start()
     trainer.step()
-    before, memory = resident(), trainer.memory
+    growth, memory = machine.watch_growth(), trainer.memory
     while len(memory) < memory.capacity:
         trainer.step()
     memory.sample(32)
-    print(f"{GAME}: {memory}, and the process grew by {(resident() - before) / 1e6:.0f} MB")
+    print(f"{GAME}: {memory}, and the process grew by {growth() / 1e6:.0f} MB")
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "memory.relive")
         saving, loading = seconds(memory.save, path), seconds(ReplayMemory.load, path)
@@ -70,14 +65,14 @@ def million_atari_steps() -> None:
 def wrapped_ring() -> None:
     played, memory = recording("seaquest", 20_000), ReplayMemory(100_000)
     Relive(9, VECTOR).add(*next(transitions(played)))  # Loads the compiled code.
-    before = resident()
+    growth = machine.watch_growth()
     for turn in range(11):
         for step in itertools.chain.from_iterable(transitions(played) for _ in range(5)):
             memory.add(*step)
         if turn in (0, 10):
             print(
                 f"Wrapped {turn} times: nbytes {memory.nbytes / 1e6:.1f} MB, "
-                f"resident {(resident() - before) / 1e6:.1f} MB"
+                f"resident {growth() / 1e6:.1f} MB"
             )
 
 
