@@ -12,6 +12,7 @@ from .layout import Layout
 SMALLEST_PACKED = 64  # Bytes. In a smaller frame the header would eat the gain.
 LARGEST_FRAME = 2**30
 BLOCK_BYTES = 2**17
+SMALL_HEAP, MAPPED_HEAP = 2**20, 2**25  # Bytes. From 32 MiB on, malloc always maps fresh pages.
 UNUSED = np.iinfo(np.int64).max
 
 LEAF = np.dtype([(name, "i8") for name in ("frames", "nbytes", "packed", "column", "offset")])
@@ -44,7 +45,7 @@ class Frames:
         self.clear()
 
     def clear(self) -> None:
-        self.data = np.zeros(codec.SLACK, np.uint8)
+        self.data = self._room = np.zeros(codec.SLACK, np.uint8)
         self._blocks = np.zeros(0, BLOCK)
         self._space = np.array([(0, 0, 0, self._block_units, self.shift)], SPACE)
         self._free = self._space["free"]
@@ -88,12 +89,24 @@ class Frames:
     def _grow(self, blocks: int) -> None:
         if blocks * self._block_units > 2**32:
             raise MemoryError("the frames have outgrown their ids. Use a larger capacity.")
-        # `resize` remaps the pages of a large array instead of copying them. Its own check for
-        # views fails under a debugger, and no view of `data` outlives a call.
-        self.data.resize(blocks * self.block_bytes + codec.SLACK, refcheck=False)
+        self._resize(blocks * self.block_bytes + codec.SLACK)
         added = np.full(blocks - len(self._blocks), np.array((UNUSED, -1, 0), BLOCK))
         self._blocks = np.concatenate([self._blocks, added])
         self._release(self._blocks["last_key"] < 0)
+
+    def _resize(self, size: int) -> None:
+        if size > SMALL_HEAP and len(self._room) < MAPPED_HEAP:
+            # Grown step by step, it would leave old copies resident. Untouched pages cost nothing.
+            room = np.zeros(max(size, MAPPED_HEAP), np.uint8)
+            room[: len(self.data)] = self.data
+            self._room = room
+        try:
+            if size > len(self._room):
+                # This remaps the pages of a large array instead of copying them. Its own check for
+                # views would count `data`, and no other view outlives a call.
+                self._room.resize(size, refcheck=False)
+        finally:
+            self.data = self._room[:size]
 
     def write(self, ids: np.ndarray, first_key: int, count: int, *staged: np.ndarray) -> None:
         heap = self.data, self._space, self._blocks, self.leaves, self._scratch
@@ -116,7 +129,7 @@ class Frames:
     def adopt(self, data: np.ndarray, ids: np.ndarray, keys: np.ndarray) -> None:
         """Take over a heap read from a file, after checking every frame that a row names."""
         blocks, rest = divmod(len(data), self.block_bytes)
-        self.data = data
+        self.data = self._room = data
         self._grow(blocks)
         heap = self.data, self._space, self._blocks, self.leaves
         if rest or not codec.adopt_frames(*heap, ids, keys):

@@ -1,3 +1,4 @@
+import itertools
 import subprocess
 import sys
 from functools import partial
@@ -114,6 +115,15 @@ def test_stacks_are_stored_a_frame_at_a_time_and_compressed(axis):
 def test_noise_costs_next_to_nothing_more_than_raw_frames():
     noise = np.random.default_rng(0).random((700, 32, 32), np.float32)
     assert bytes_per_row(noise, 500) < 1.02 * bytes_per_row(noise, 500, compress=False)
+
+
+def test_frames_survive_every_move_of_a_growing_heap():
+    noise = np.random.default_rng(0).integers(256, size=(401, 100_000), dtype=np.uint8)
+    memory = ReplayMemory(400)
+    for obs, next_obs in itertools.pairwise(noise):
+        memory.add(obs, None, 0, next_obs)
+    assert np.array_equal(memory.transitions().next_obs, noise[1:])
+    assert noise.nbytes < memory.nbytes < 1.05 * noise.nbytes
 
 
 def test_noise_beside_a_small_leaf_wastes_no_space():
