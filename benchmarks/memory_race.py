@@ -142,7 +142,7 @@ def plot(games: dict[str, dict[str, Figures]], path: str) -> None:
     from matplotlib.figure import Figure
 
     titles = {
-        "bytes": "Bytes a transition",
+        "bytes": "Resident bytes a transition",
         "add": "Add, microseconds",
         "sample": "Sample 32, microseconds",
     }
@@ -154,6 +154,7 @@ def plot(games: dict[str, dict[str, Figures]], path: str) -> None:
             values = [game[measure][kind.name] for game in games.values()]
             axes.barh(np.arange(len(games)) + 0.27 * (i - 1), values, 0.27, label=kind.name)
         axes.set_title(title, fontsize=10)
+        axes.locator_params(axis="x", nbins=4)
         axes.set_yticks(range(len(games)), list(games))
         axes.spines[["top", "right"]].set_visible(False)
     axes.invert_yaxis()

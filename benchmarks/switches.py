@@ -16,6 +16,7 @@ PLAIN = {
     "batch_size": 64,
     "capacity": 32_000,
     "target_every": 100,
+    "validation_episodes": 10,
 }
 CATEGORICAL = {"distribution": "categorical", "value_min": 0, "value_max": 100}
 NOISY = {"noisy": True, "epsilon_start": 0, "epsilon_end": 0}
