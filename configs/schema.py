@@ -4,7 +4,7 @@ summed over all envs."""
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from .values import ConfigError, Settings, setting
+from .values import LARGEST, ConfigError, Settings, setting
 
 TINY = 1e-30
 
@@ -143,6 +143,8 @@ class EvalConfig(Settings):
     validation_starts: int = setting(0, "steps before the first validation")
     validation_episodes: int = setting(10, "episodes in a validation", 1)
     validation_steps: int = setting(0, "or, if above 0, start episodes for this many steps")
+    stop_early: bool = setting(False, "end the run once a validation reaches stop_return")
+    stop_return: float = setting(0.0, "the mean return that counts as solved", -LARGEST)
     held_out_states: int = setting(256, "states whose mean maximum Q is tracked")
 
 
@@ -159,6 +161,8 @@ class Config(EvalConfig, AgentConfig, ScheduleConfig, MemoryConfig, EnvConfig, R
         super().__post_init__()
         if self.score == "best" and not self.validate_every:
             raise ConfigError("score = 'best' needs validations: set validate_every above 0")
+        if self.stop_early and self.score != "best":
+            raise ConfigError("stop_early keeps the best agent in validation: set score to 'best'")
         for wrapper in self.wrappers:
             if not isinstance(wrapper.get("name") if isinstance(wrapper, dict) else wrapper, str):
                 raise ConfigError(

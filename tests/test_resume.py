@@ -19,6 +19,7 @@ from relive.configs import ConfigError
 from relive.memory import ReplayMemory
 from relive.training import folder, player, train
 from relive.training.errors import RunError
+from relive.training.studies import scores
 
 EVERYTHING = {
     "double": True, "dueling": True, "noisy": True, "layer_norm": True, "prioritized": True,
@@ -71,6 +72,17 @@ def test_atari_with_sticky_actions_resumes_exactly(num_envs, monkeypatch):
     np.testing.assert_array_equal(
         resumed.memory.transitions().next_obs, straight.memory.transitions().next_obs
     )
+
+
+def test_a_solved_run_stops_until_it_is_asked_to_go_further():
+    best = QUICK | {"score": "best", "validate_every": 100, "stop_early": True, "steps": 400}
+    assert train(**best, stop_return=501).summary["steps"] == 400
+    for _ in range(2):
+        result = train(**best, stop_return=5, out="run", resume=True)
+        assert (result.summary["steps"], result.summary["stopped_early"]) == (100, True)
+    assert scores.of_run(result.folder).status == "finished"
+    assert train(out="run", resume=True, steps=200, quiet=True).summary["steps"] == 200
+    assert (result.folder / "model-100.safetensors").exists()
 
 
 def test_the_target_period_survives_five_resumes():

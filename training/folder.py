@@ -79,6 +79,13 @@ def write_config(folder: Path, config: Config) -> None:
     write_text(folder / CONFIG, WRITTEN + to_toml(config))
 
 
+def is_finished(folder: Path, config: Config) -> bool:
+    summary = read_summary(folder)
+    if summary is None:
+        return False
+    return summary["steps"] >= config.steps or (config.stop_early and summary["stopped_early"])
+
+
 def keep_finished_model(folder: Path, steps: int) -> None:
     """Training further can make an agent worse, so the one that was scored stays beside it."""
     summary = read_summary(folder)

@@ -79,7 +79,7 @@ class Session:
                 self._log(
                     {"step": counters.step, "validation_return": trainer.validate(self._evaluating)}
                 )
-            if counters.step >= config.steps:
+            if counters.step >= config.steps or trainer.is_solved:
                 break
             self._stops.check()
             if self._checkpoint_is_due():

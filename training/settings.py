@@ -8,11 +8,12 @@ from typing import Any
 from ..configs import Config, ConfigError, load
 from ..configs.files import PRESETS, anchored, checked_settings, find, read, read_toml
 from .envs import is_atari
-from .folder import read_config
+from .folder import read_config, read_summary
 
 # These change neither what is learned nor any line that is already logged.
 FREE_ON_RESUME = (
     "steps", "out", "device", "threads", "checkpoint_every", "tensorboard", "eval_episodes",
+    "stop_early",
 )  # fmt: skip
 MOVABLE = ("env", "network", "wrappers", "preload")  # Their files may lie in another folder now.
 
@@ -45,6 +46,9 @@ def for_resumed_run(folder: Path, source: Any, settings: dict[str, Any]) -> Conf
     saved = read_config(folder)
     asked = (read(source) if source else {}) | anchored(checked_settings(settings), Path())
     require_same(asked, dataclasses.asdict(saved), f"the run in {folder}")
+    has_stopped = (read_summary(folder) or {}).get("stopped_early")
+    if has_stopped and asked.get("steps", saved.steps) != saved.steps:  # It is asked to go further.
+        saved = dataclasses.replace(saved, stop_early=False)
     changed = [key for key in (*FREE_ON_RESUME, *MOVABLE) if key in settings]
     return dataclasses.replace(saved, **{key: asked[key] for key in changed})
 

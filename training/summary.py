@@ -34,6 +34,7 @@ def summarize(
         "env": config.env,
         "seed": config.seed,
         "steps": counters.step,
+        "stopped_early": counters.step < config.steps,
         "updates": counters.updates,
         "target_updates": counters.target_updates,
         "episodes": sum("episode_return" in line for line in metrics),
@@ -59,6 +60,8 @@ def in_words(summary: dict[str, Any]) -> str:
         f"Trained for {summary['steps']:,} steps and {summary['updates']:,} updates "
         f"in {summary['train_seconds']:.1f} s."
     ]
+    if summary["stopped_early"]:
+        lines.append("A validation reached stop_return, which ended the run early.")
     if summary["score_kind"] == "training" and summary["score"] is not None:
         lines.append(f"Score: {summary['score']:.6g}, the training return.")
     if summary["eval_episodes"]:

@@ -135,6 +135,11 @@ class Trainer:
         since = max(counters.validated_at, config.validation_starts - 1)
         return times_due(config.validate_every, since, counters.step) > 0
 
+    @property
+    def is_solved(self) -> bool:
+        best = self.counters.best_return
+        return self.config.stop_early and best is not None and best >= self.config.stop_return
+
     def validate(self, on_step: Callable[[int], None]) -> float:
         """Score the agent, and keep its weights if no earlier score was better."""
         config, counters = self.config, self.counters

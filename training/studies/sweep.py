@@ -91,8 +91,7 @@ def _is_finished(job: Job, root: Path) -> bool:
             )
         except ConfigError as error:
             raise RunError(f"{error} Give this sweep another --out.") from None
-    summary = folder.read_summary(path)
-    return summary is not None and summary["steps"] >= job.config.steps
+    return folder.is_finished(path, job.config)
 
 
 def _follow(
