@@ -91,3 +91,7 @@ def test_the_traps_in_published_settings():
     assert (nature.epsilon_delay, sb3.epsilon_delay) == (nature.learning_starts, 0)
     assert (load("minatar").optimizer, load("minatar").optimizer_eps) == ("torch-rmsprop", 0.01)
     assert nature.life_loss_terminal and not load("dopamine").life_loss_terminal
+
+
+def test_only_pong_fast_stops_early():
+    assert [name for name in PRESETS if load(name).stop_early] == ["pong-fast"]
