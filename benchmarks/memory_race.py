@@ -170,6 +170,7 @@ def main() -> None:
     parser.add_argument("--plot", help="also draw each game's figures in this file")
     arguments = parser.parse_args()
     print(machine.describe("numba", "cpprb", "stable-baselines3"))
+    np.empty(31 * 2**20, np.uint8)  # As in `torch_settings`: else a batch may fault in fresh pages.
     warm_up = [Relive(100, VECTOR)]  # Loads the compiled code.
     race_adds(warm_up, VECTOR, cartpole_steps(100))
     race_samples(warm_up, 1)
