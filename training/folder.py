@@ -79,8 +79,7 @@ def write_config(folder: Path, config: Config) -> None:
     write_text(folder / CONFIG, WRITTEN + to_toml(config))
 
 
-def is_finished(folder: Path, config: Config) -> bool:
-    summary = read_summary(folder)
+def is_finished(summary: dict[str, Any] | None, config: Config) -> bool:
     if summary is None:
         return False
     return summary["steps"] >= config.steps or (config.stop_early and summary["stopped_early"])

@@ -89,7 +89,7 @@ def _run(config: Config, factory: Factory, network: Encoder, resume: bool, quiet
             path = path if config.out else folder.new_folder(config)
             stack.enter_context(folder.locked(path))
             folder.require_unused(path)
-        if resume and not folder.is_finished(path, config):
+        if resume and not folder.is_finished(folder.read_summary(path), config):
             folder.keep_finished_model(path, config.steps)
         folder.write_config(path, config)
         if not quiet:

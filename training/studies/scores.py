@@ -59,7 +59,7 @@ def of_run(path: Path, error: str = "") -> Row:
     )
     if config.env == NAMELESS:  # Nothing says that two such runs had the same env.
         row = row._replace(env=f"{NAMELESS} {path.name}")
-    if summary is None or not folder.is_finished(path, config):
+    if summary is None or not folder.is_finished(summary, config):
         return row
     return row._replace(
         status="finished",

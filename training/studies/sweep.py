@@ -91,7 +91,7 @@ def _is_finished(job: Job, root: Path) -> bool:
             )
         except ConfigError as error:
             raise RunError(f"{error} Give this sweep another --out.") from None
-    return folder.is_finished(path, job.config)
+    return folder.is_finished(folder.read_summary(path), job.config)
 
 
 def _follow(
