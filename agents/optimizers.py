@@ -63,7 +63,8 @@ def rmsprop(
     torch._foreach_mul_(squares, decay)
     torch._foreach_addcmul_(squares, gradients, gradients, 1 - decay)
     spread = torch._foreach_addcmul(squares, means, means, -1)
-    torch._foreach_clamp_min_(spread, 0)  # Rounding can leave a variance just below zero.
+    # Rounding can leave a variance just below zero, and MKL is six times slower on the root of 0.
+    torch._foreach_clamp_min_(spread, 1e-37)
     if eps_inside_root:
         torch._foreach_add_(spread, eps)
     torch._foreach_sqrt_(spread)
