@@ -12,6 +12,7 @@ from torch.nn import functional as F
 
 from ..configs import AgentConfig
 from ..memory.nest import Nest, leaves, map_leaves
+from . import convolutions
 from .shortcuts import channels_last_pixels
 
 NATURE_CNN = ((32, 8, 4), (64, 4, 2), (64, 3, 1))  # Channels, kernel, stride (Mnih et al. 2015).
@@ -98,10 +99,18 @@ class Image(nn.Module):
         self._config, self._pixels = config, _holds_pixels(space)
         channels = math.prod(space.shape[axis] for axis in channel_axes)
         self.layers, self._pads = _convolutions(channels, self._size, config)
+        is_picture = self._pixels and min(self._size) >= SMALLEST_IMAGE
+        self._compiled = (
+            convolutions.compiled(self.layers, self._pads, self._size, config)
+            if is_picture
+            else None
+        )
 
     def forward(self, obs: Tensor) -> Tensor:
-        x = self._scaled(obs.permute(self._order).reshape(len(obs), *self._size, -1))
-        x, halved = x.permute(0, 3, 1, 2), self._config.bfloat16
+        image = obs.permute(self._order).reshape(len(obs), *self._size, -1)
+        if self._compiled and (features := self._compiled.features(image)) is not None:
+            return features  # The same as below, but faster.
+        x, halved = self._scaled(image).permute(0, 3, 1, 2), self._config.bfloat16
         with torch.autocast(x.device.type, torch.bfloat16) if halved else nullcontext():
             for layer, pads in zip(self.layers, self._pads, strict=True):
                 x = layer(F.pad(x, pads) if any(pads) else x).relu_()

@@ -14,11 +14,16 @@ from ..memory.compiled import kernel
 SMALLEST_ONEDNN_PRODUCT = 3_000_000  # Multiplications. A call costs 25 microseconds to set up.
 
 
+def may_bypass_torch(x: Tensor) -> bool:
+    """An export to another format records only torch's own operations."""
+    return x.is_cpu and not (torch.jit.is_tracing() or torch.compiler.is_compiling())
+
+
 def channels_last_pixels(image: Tensor, offset: float, scale: float) -> Tensor:
     """`(image - offset) / scale` as dense float32, for (batch, height, width, channels)."""
     planes = image.permute(0, 3, 1, 2)
     if (
-        image.is_cpu
+        may_bypass_torch(image)
         and image.dtype == torch.uint8
         and image.shape[3] == 4
         and planes.is_contiguous()
@@ -58,7 +63,7 @@ USE_ONEDNN = _onednn_is_faster()
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     is_large = len(x) > 1 and len(x) * math.prod(weight.shape) >= SMALLEST_ONEDNN_PRODUCT
-    if USE_ONEDNN and is_large and x.is_cpu and bias.shape == weight.shape[:1]:
+    if USE_ONEDNN and is_large and may_bypass_torch(x) and bias.shape == weight.shape[:1]:
         return _Linear.apply(x, weight, bias)
     return F.linear(x, weight, bias)
 

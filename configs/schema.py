@@ -112,7 +112,7 @@ class AgentConfig(Settings):
     shared_bias: bool = setting(False, "one output bias for all actions (Double DQN)")
     encoder_grad_scale: float = setting(1.0, "scales the gradient entering the convolutions")
     mask_key: str = setting("action_mask", "where obs or info holds legal actions; '' ignores it")
-    fused: bool = setting(True, "learn in one compiled call where the network is plain and small")
+    fused: bool = setting(True, "use our compiled convolutions and small networks, on a CPU")
     bfloat16: bool = setting(False, "run convolutions in bfloat16, faster on some processors")
     cuda_pinned: bool = setting(False, "untested: upload batches while the GPU learns")
     cuda_graph: bool = setting(False, "untested: run each update as a CUDA graph")

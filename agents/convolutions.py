@@ -1,0 +1,176 @@
+"""A stack of Conv2d layers with ReLUs on pixels, as one torch operation that convolving.py runs."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+from torch.nn import functional as F
+
+from ..configs import AgentConfig
+from . import convolving
+from .convolving import Images, Plan
+from .shortcuts import may_bypass_torch
+from .threads import OPENMP
+from .tiles import PANEL
+
+PATCHES_IN_A_GROUP = 384
+Pads = tuple[int, ...]  # Left, right, top, bottom.
+
+
+class Layer(NamedTuple):
+    plan: Plan
+    shape: tuple[int, ...]  # Of the output with its padding: height, width, channels.
+
+
+def compiled(
+    convs: Any, odd_pads: list[Pads], size: tuple[int, ...], config: AgentConfig
+) -> "Convolutions | None":
+    """None if torch has to run these layers."""
+    pads: list[Pads] = [
+        (conv.padding[1], conv.padding[1] + odd[1], conv.padding[0], conv.padding[0] + odd[3])
+        for conv, odd in zip(convs, odd_pads, strict=True)
+    ]
+    can_compile = all([
+        config.fused and OPENMP and not config.bfloat16,
+        all(conv.out_channels % PANEL == 0 for conv in convs),
+        not any(pads[0]) or config.pixel_offset % 1 == 0,  # Pixels are padded with that byte.
+    ])  # fmt: skip
+    return Convolutions(convs, pads, size, config) if can_compile else None
+
+
+class Convolutions:
+    def __init__(
+        self, convs: Any, pads: list[Pads], size: tuple[int, ...], config: AgentConfig
+    ) -> None:
+        self._convs, self._layers, self._pads = convs, list[Layer](), pads[0]
+        self._kinds: list[Any] = [((*size, convs[0].in_channels), torch.uint8)]
+        self._kinds += [(tensor.shape, torch.float32) for tensor in self._parameters()]
+        self._offset, (height, width) = config.pixel_offset, _padded(size, pads[0])
+        strides, scaling = (width, 1, height * width), [self._offset, 1 / config.pixel_scale]
+        for conv, next_pads in zip(convs, [*pads[1:], (0, 0, 0, 0)], strict=True):
+            # The compiled code reads a row for each term. Stored so, the weights need no copy.
+            conv.weight.data = conv.weight.data.permute(2, 3, 1, 0).contiguous().permute(3, 2, 0, 1)
+            self._layers.append(_layer(conv, (height, width), strides, next_pads, scaling))
+            height, width, channels = self._layers[-1].shape
+            strides, scaling = (width * channels, channels, 1), []
+
+    def _parameters(self) -> list[Tensor]:
+        return [tensor for conv in self._convs for tensor in (conv.weight, conv.bias)]
+
+    def features(self, image: Tensor) -> Tensor | None:
+        """Of (batch, height, width, channels), with channels last. None if torch has to do it."""
+        parameters = self._parameters()
+        kinds = [(image.shape[1:], image.dtype), *((p.shape, p.dtype) for p in parameters)]
+        if not may_bypass_torch(image) or kinds != self._kinds:  # No bounds are checked later.
+            return None
+        pixels = image.permute(0, 3, 1, 2)
+        pixels = F.pad(pixels, self._pads, value=self._offset) if any(self._pads) else pixels
+        if torch.is_grad_enabled():
+            return _Convolve.apply(self._layers, pixels.contiguous(), *parameters)
+        return _features(_forward(self._layers, pixels.contiguous(), parameters))
+
+
+def _padded(size: Any, pads: Pads) -> tuple[int, int]:
+    return size[0] + pads[2] + pads[3], size[1] + pads[0] + pads[1]
+
+
+def _layer(conv: nn.Conv2d, size: Any, strides: Any, pads: Pads, scaling: list[float]) -> Layer:
+    """`strides` are the input's, in floats, between its rows, columns and channels."""
+    (channels, inputs, kernel, _), stride = conv.weight.shape, conv.stride[0]
+    row, column = np.indices([(side - kernel) // stride + 1 for side in size])
+    height, width = _padded(row.shape, pads)
+    terms = np.indices((kernel, kernel, inputs)).reshape(3, -1).T @ strides
+    group = max(1, PATCHES_IN_A_GROUP // row.size)
+    most = np.arange(max(group * row.size, len(terms), 2))
+    plan = Plan(
+        kernel=kernel,
+        stride=stride,
+        patches=4 * stride * (row * strides[0] + column * strides[1]),
+        terms=4 * terms,
+        places=(row + pads[2]) * width + column + pads[0],
+        group=group,
+        scaling=np.array(scaling, np.float32),
+        rows=4 * channels * most,
+        columns=4 * np.arange(channels),
+        zeros=0 * most,
+        one=np.ones(1, np.float32),
+    )
+    return Layer(plan, (height, width, channels))
+
+
+def _floats(*shape: int) -> np.ndarray:
+    """NumPy's own arrays do not start at a cache line."""
+    return torch.empty(shape, dtype=torch.float32, device="cpu").numpy()
+
+
+def _images(values: np.ndarray, height: int, width: int) -> Images:
+    marks = np.empty((len(values) + 1, height, width), np.uint8)  # Reads run past the end.
+    return Images(values.reshape(len(values), -1).view(np.uint8), marks[:-1])
+
+
+def _workspace(plan: Plan, x: Images, parts: int) -> tuple[np.ndarray, np.ndarray]:
+    rooms = _floats(parts, plan.group, x.values.shape[1] if len(plan.scaling) else 0)
+    return rooms, np.empty((parts, 2, plan.group * plan.places.size), np.int64)
+
+
+def _parts(count: int) -> int:
+    return min(torch.get_num_threads(), count)
+
+
+def _forward(layers: list[Layer], pixels: Tensor, parameters: Any) -> list[Images]:
+    """The pixels, and then each layer's outputs."""
+    count, parts = len(pixels), _parts(len(pixels))
+    stack = [_images(pixels.numpy(), *pixels.shape[2:])]
+    for (plan, shape), weight, bias in zip(layers, parameters[::2], parameters[1::2], strict=True):
+        x, y = stack[-1], _images(_floats(count, *shape), *shape[:2])
+        weights = np.ascontiguousarray(weight.detach().numpy().transpose(2, 3, 1, 0))
+        room = _workspace(plan, x, parts)
+        convolving.forward(OPENMP, parts, plan, x, y, weights, bias.detach().numpy(), *room)
+        stack.append(y)
+    return stack
+
+
+def _features(stack: list[Images]) -> Tensor:
+    return torch.from_numpy(stack[-1].values.view(np.float32))
+
+
+class _Convolve(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, layers: list[Layer], pixels: Tensor, *parameters: Tensor) -> Tensor:
+        context.layers, context.stack = layers, _forward(layers, pixels, parameters)
+        context.parts, features = _parts(len(pixels)), _features(context.stack)
+        # Saving the first two only lets torch refuse a backward pass after they have changed.
+        context.save_for_backward(pixels, features, *parameters[::2])
+        return features
+
+    @staticmethod
+    @once_differentiable
+    def backward(context: Any, for_features: Tensor) -> tuple[Tensor | None, ...]:
+        for_y = for_features.clone(memory_format=torch.contiguous_format).numpy()
+        gradients: list[Tensor] = []
+        for i, weight in reversed(list(enumerate(context.saved_tensors[2:]))):
+            x, y = context.stack[i : i + 2]
+            for_y, *own = _backward(context.layers[i].plan, x, y, weight, for_y, context.parts)
+            gradients = own + gradients
+        return None, None, *gradients
+
+
+def _backward(
+    plan: Plan, x: Images, y: Images, weight: Tensor, for_y: np.ndarray, parts: int
+) -> tuple[Any, Tensor, Tensor]:
+    """The slopes for the layer's inputs, weights and biases."""
+    (channels, inputs, kernel, _), count = weight.shape, len(for_y)
+    panels, for_x = _floats(0, 0, 0), _floats(0, 0)
+    if not len(plan.scaling):
+        terms = weight.detach().permute(2, 3, 1, 0).reshape(-1, PANEL, channels)
+        panels, for_x = terms.mT.contiguous().numpy(), _floats(count, x.values.shape[1] // 4)
+    slopes = _floats(parts, plan.group * plan.places.size, channels)
+    sums = weight.new_zeros(parts, len(plan.terms) + 1, channels)
+    convolving.backward(
+        OPENMP, parts, plan, x, y, panels, for_y.reshape(count, -1, channels),
+        *_workspace(plan, x, parts), slopes, sums.numpy(), for_x,
+    )  # fmt: skip
+    total = sums.sum(0) if parts > 1 else sums[0]
+    return for_x, total[:-1].view(kernel, kernel, inputs, -1).permute(3, 2, 0, 1), total[-1]

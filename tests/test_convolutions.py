@@ -1,0 +1,107 @@
+"""The compiled convolutions give what torch's give, whichever parts of the images are the same."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from relive.agents import threads
+from relive.agents.encoders import make_encoder
+from relive.configs import AgentConfig, load
+from relive.training.process import torch_settings
+
+pytestmark = pytest.mark.skipif(not threads.OPENMP, reason="this torch has no GNU-style OpenMP")
+ATARI = (4, 84, 84)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def without_onednn():
+    """In torch 2.13, its gradient of a strided 1x1 convolution can crash the process."""
+    torch.backends.mkldnn.enabled = False
+    yield
+    torch.backends.mkldnn.enabled = True
+
+
+def both(shape, **settings):
+    space = spaces.Box(0, 255, shape, np.uint8)
+    with torch_settings(1, seed=0):
+        ours, plain = (make_encoder(space, AgentConfig(**settings, fused=f)) for f in (True, False))
+    plain.load_state_dict(ours.state_dict())
+    return ours, plain
+
+
+def scenes(count, shape, changes):
+    """One background, with a few single bytes changed in each image."""
+    rng = np.random.default_rng(0)
+    images = np.repeat(rng.integers(256, size=(1, *shape), dtype=np.uint8), count, axis=0)
+    for image in images.reshape(count, -1):
+        image[rng.integers(image.size, size=changes)] ^= 128
+        image[rng.choice([0, -1])] ^= 128 * bool(changes)
+    return torch.from_numpy(images)
+
+
+def assert_same(ours, plain, images, threads):
+    with torch_settings(threads, seed=0):
+        got, wanted = ours(images), plain(images)
+        slopes = torch.randn(wanted.shape)
+        gradients = torch.autograd.grad(got, list(ours.parameters()), slopes)
+        expected = torch.autograd.grad(wanted, list(plain.parameters()), slopes)
+        with torch.no_grad():
+            assert torch.equal(ours(images), got)
+    assert "Convolve" in got.grad_fn.name()
+    for a, b in zip((got, *gradients), (wanted, *expected), strict=True):
+        torch.testing.assert_close(a, b, rtol=0, atol=2e-5 * b.abs().max().item())
+
+
+@pytest.mark.parametrize("preset", ["sb3-atari", "dopamine", "der", "pong-fast"])
+@pytest.mark.parametrize("changes", [0, 5, 10**5])
+def test_the_presets_networks(preset, changes):
+    names = "convolutions", "same_padding", "pixel_offset", "pixel_scale"
+    encoders = both(ATARI, **{name: getattr(load(preset), name) for name in names})
+    assert_same(*encoders, scenes(5, ATARI, changes), threads=2)
+
+
+LAYERS = st.tuples(st.sampled_from([16, 48]), st.integers(1, 5), st.integers(1, 2))
+
+
+@settings(max_examples=60, deadline=None, derandomize=True, database=None)
+@given(
+    shape=st.sampled_from([(37, 41), (3, 36, 50), (45, 38, 3), (2, 40, 40, 3)]),
+    convolutions=st.lists(LAYERS, min_size=1, max_size=3),
+    same_padding=st.booleans(),
+    count=st.integers(1, 9),
+    changes=st.sampled_from([1, 20]),
+    threads=st.integers(1, 3),
+)
+def test_any_layers(shape, convolutions, same_padding, count, changes, threads):
+    encoders = both(shape, convolutions=convolutions, same_padding=same_padding, pixel_offset=87)
+    assert_same(*encoders, scenes(count, shape, changes), threads)
+
+
+def test_features_do_not_depend_on_the_rest_of_the_batch():
+    ours, images = both(ATARI)[0], scenes(6, ATARI, 5)
+    assert torch.equal(ours(images), torch.cat([ours(image[None]) for image in images]))
+
+
+def test_a_copy_uses_its_own_weights():
+    ours, images = both(ATARI)[0], scenes(2, ATARI, 5)
+    other = copy.deepcopy(ours)
+    torch.nn.init.constant_(other.layers[-1].bias, torch.nan)
+    assert other(images).isnan().all() and ours(images).isfinite().all()
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_torch_runs_what_the_compiled_code_cannot():
+    (ours, plain), images = both(ATARI), scenes(2, ATARI, 5)
+    torch.testing.assert_close(ours(images.float()), plain(images))
+    traced = torch.jit.trace(ours, torch.zeros_like(images))
+    torch.testing.assert_close(traced(images), plain(images))
+    ours.layers[-1] = plain.layers[-1] = torch.nn.Conv2d(64, 5, 2)
+    torch.testing.assert_close(ours(images), plain(images))
+    for odd in ({"convolutions": [(5, 8, 4)]}, {"same_padding": True, "pixel_offset": 0.5}):
+        ours, plain = both(ATARI, **odd)
+        assert torch.equal(ours(images), plain(images))
