@@ -141,6 +141,9 @@ class EvalConfig(Settings):
     eval_envs: int = setting(10, "copies of the env in evaluation", 1, 4096)
     validate_every: int = setting(0, "steps between validations; 0 is never")
     validation_starts: int = setting(0, "steps before the first validation")
+    validate_above: float = setting(
+        -LARGEST, "put validations off while the last 10 training episodes average less", -LARGEST
+    )
     validation_episodes: int = setting(10, "episodes in a validation", 1)
     validation_steps: int = setting(0, "or, if above 0, start episodes for this many steps")
     stop_early: bool = setting(False, "end the run once a validation reaches stop_return")

@@ -85,6 +85,19 @@ def test_a_solved_run_stops_until_it_is_asked_to_go_further():
     assert (result.folder / "model-100.safetensors").exists()
 
 
+def test_validations_wait_for_the_training_return_across_resumes():
+    settings = QUICK | {"num_envs": 1, "validate_every": 100, "validate_above": 24}
+    lines = folder.read_metrics(in_legs("CartPole-v1", settings, range(150, 901, 150)).folder)
+    returns, wanted, last = [], [], 0
+    ends = {line["step"]: line["episode_return"] for line in lines if "episode_return" in line}
+    for step in range(1, 901):
+        returns += [ends[step]] if step in ends else []
+        if step // 100 > last // 100 and np.mean(returns[-10:] or [0]) >= 24:
+            wanted.append(last := step)
+    assert [line["step"] for line in lines if "validation_return" in line] == wanted
+    assert 0 < len(wanted) < 9
+
+
 def test_the_target_period_survives_five_resumes():
     settings = QUICK | {
         "num_envs": 4,

@@ -21,6 +21,7 @@ from .evaluation import evaluate
 from .replaying import ReplayablePlayer
 
 BURST_BYTES = 2**20  # Of observations sampled at once: more would fall out of the cache.
+RECENT_EPISODES = 10
 ENVS, MEMORY, AGENT, VALIDATION, EVALUATION = range(5)  # Independent streams of random numbers.
 
 
@@ -30,6 +31,7 @@ class Counters:
     updates: int = 0
     target_updates: int = 0
     validated_at: int = 0
+    recent_returns: list[float] = dataclasses.field(default_factory=list)
     best_return: float | None = None
     best_step: int | None = None
     loss_sum: Any = 0.0  # Since the last log line. On a GPU it stays there until it is read.
@@ -77,6 +79,7 @@ class Trainer:
         actions = agent.act(player.obs, epsilon, mask=player.mask, noise=True)
         for _, total, length in player.step(actions):  # The wrapper fills the memory.
             self.log({"step": after, "episode_return": total, "episode_length": length})
+            counters.recent_returns = [*counters.recent_returns, total][-RECENT_EPISODES:]
         counters.step = after
 
         for _ in range(times_due(config.target_every, before, after)):
@@ -133,7 +136,11 @@ class Trainer:
     def validation_is_due(self) -> bool:
         config, counters = self.config, self.counters
         since = max(counters.validated_at, config.validation_starts - 1)
-        return times_due(config.validate_every, since, counters.step) > 0
+        if not times_due(config.validate_every, since, counters.step):
+            return False
+        is_unconditional = config.validate_above == Config.validate_above
+        recent = statistics.fmean(counters.recent_returns or [-math.inf])
+        return is_unconditional or recent >= config.validate_above
 
     @property
     def is_solved(self) -> bool:
