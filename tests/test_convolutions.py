@@ -5,11 +5,13 @@ import copy
 import numpy as np
 import pytest
 import torch
+from envs import Drift
 from gymnasium import spaces
+from helpers import filled
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from relive.agents import threads
+from relive.agents import DQN, threads
 from relive.agents.encoders import make_encoder
 from relive.configs import AgentConfig, load
 from relive.training.process import torch_settings
@@ -44,8 +46,8 @@ def scenes(count, shape, changes):
     return torch.from_numpy(images)
 
 
-def assert_same(ours, plain, images, threads):
-    with torch_settings(threads, seed=0):
+def assert_same(ours, plain, images, parts):
+    with torch_settings(parts, seed=0):
         got, wanted = ours(images), plain(images)
         slopes = torch.randn(wanted.shape)
         gradients = torch.autograd.grad(got, list(ours.parameters()), slopes)
@@ -62,7 +64,7 @@ def assert_same(ours, plain, images, threads):
 def test_the_presets_networks(preset, changes):
     names = "convolutions", "same_padding", "pixel_offset", "pixel_scale"
     encoders = both(ATARI, **{name: getattr(load(preset), name) for name in names})
-    assert_same(*encoders, scenes(5, ATARI, changes), threads=2)
+    assert_same(*encoders, scenes(5, ATARI, changes), parts=2)
 
 
 LAYERS = st.tuples(st.sampled_from([16, 48]), st.integers(1, 5), st.integers(1, 2))
@@ -75,11 +77,26 @@ LAYERS = st.tuples(st.sampled_from([16, 48]), st.integers(1, 5), st.integers(1, 
     same_padding=st.booleans(),
     count=st.integers(1, 9),
     changes=st.sampled_from([1, 20]),
-    threads=st.integers(1, 3),
+    parts=st.integers(1, 3),
 )
-def test_any_layers(shape, convolutions, same_padding, count, changes, threads):
+def test_any_layers(shape, convolutions, same_padding, count, changes, parts):
     encoders = both(shape, convolutions=convolutions, same_padding=same_padding, pixel_offset=87)
-    assert_same(*encoders, scenes(count, shape, changes), threads)
+    assert_same(*encoders, scenes(count, shape, changes), parts)
+
+
+@pytest.mark.parametrize("optimizer", ["adam", "rmsprop"])
+def test_an_agent_makes_the_same_updates(optimizer):
+    """Its weights lie in another order in memory, which the optimizer's state has to share."""
+    space = spaces.Box(0, 255, (2, 40, 44), np.uint8)
+    batch = filled(Drift(space, 5), 8).sample(8)
+    config = {"hidden": (8,), "optimizer": optimizer, "optimizer_eps": 1e-3, "max_grad_norm": 0.1}
+    ours, plain = (
+        DQN(space, spaces.Discrete(3), AgentConfig(**config, fused=f), seed=0)
+        for f in (True, False)
+    )
+    for _ in range(3):
+        torch.testing.assert_close(ours.learn(batch), plain.learn(batch))
+    torch.testing.assert_close(ours.online.state_dict(), plain.online.state_dict())
 
 
 def test_features_do_not_depend_on_the_rest_of_the_batch():
