@@ -1,4 +1,4 @@
-"""Runs compiled code on torch's own threads.
+"""Runs code on torch's own threads.
 
 Between operations those threads spin, so a second pool, such as that of Numba's `prange`, would
 fight them for the cores. Numba's cache does not notice a change to this file: delete `__pycache__`
@@ -6,6 +6,7 @@ after editing it.
 """
 
 import ctypes
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -29,6 +30,16 @@ def _find_runner() -> int:
 
 
 OPENMP = _find_runner()
+
+
+def on_every_thread(function: Callable[[], Any]) -> None:
+    """For settings that each thread has its own of. Without OpenMP, only this thread calls it."""
+    if not OPENMP:
+        function()
+        return
+    task = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+    run = ctypes.CFUNCTYPE(None, task, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)(OPENMP)
+    run(task(lambda _: function()), None, torch.get_num_threads(), 0)
 
 
 def in_parts(work: Any) -> Any:

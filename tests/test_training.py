@@ -11,12 +11,13 @@ import torch
 from envs import Count, Masked
 from helpers import QUICK, TESTS, assert_same_run, flags, metrics, summary
 
-from relive.agents import DQN
+from relive.agents import DQN, threads
 from relive.configs import Config, load
 from relive.configs.files import PRESETS
 from relive.training import train
 from relive.training.errors import RunError
 from relive.training.evaluation import evaluate
+from relive.training.process import torch_settings
 
 
 def test_the_default_solves_cartpole_and_leaves_a_whole_folder():
@@ -217,3 +218,19 @@ def test_a_mask_that_reset_does_not_give_is_refused():
 
     with pytest.raises(RunError, match="reset does not"):
         train(partial(Late, 3), **QUICK)
+
+
+@pytest.mark.skipif(not threads.OPENMP, reason="this torch has no GNU-style OpenMP")
+def test_every_thread_flushes_denormals_during_a_run_and_none_after():
+    def denormals():
+        return int((torch.full([2**17], 1e-37) / 1000).view(torch.int32).count_nonzero())
+
+    was = torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        before = denormals()  # This starts the second thread.
+        with torch_settings(2, seed=0):
+            during = denormals()
+        assert (before, during, denormals()) == (2**17, 0, 2**17)
+    finally:
+        torch.set_num_threads(was)

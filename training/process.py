@@ -28,10 +28,12 @@ def usable_cores() -> int:
 def torch_settings(threads: int, seed: int) -> Iterator[None]:
     import torch
 
+    from ..agents.threads import on_every_thread
+
     was_threads, was_flushing = torch.get_num_threads(), (torch.tensor(1e-38) / 100).item() == 0
     torch.set_num_threads(threads)
     # Adam's averages decay into denormal numbers, on which many processors are very slow.
-    torch.set_flush_denormal(True)
+    on_every_thread(lambda: torch.set_flush_denormal(True))
     # Once it has freed a block this large, glibc keeps smaller ones for reuse. Otherwise it asks
     # the system for fresh pages for each batch and gradient, which can double an update's time.
     torch.empty(31 * 2**20, dtype=torch.uint8)
@@ -40,8 +42,8 @@ def torch_settings(threads: int, seed: int) -> Iterator[None]:
             torch.default_generator.manual_seed(seed)
             yield
     finally:
+        on_every_thread(lambda: torch.set_flush_denormal(was_flushing))
         torch.set_num_threads(was_threads)
-        torch.set_flush_denormal(was_flushing)
 
 
 class StopRequests:
