@@ -24,14 +24,8 @@ class Layer(NamedTuple):
     shape: tuple[int, ...]  # Of the output with its padding: height, width, channels.
 
 
-def compiled(
-    convs: Any, odd_pads: list[Pads], size: tuple[int, ...], config: AgentConfig
-) -> "Convolutions | None":
+def compiled(convs: Any, pads: list[Pads], size: Any, config: AgentConfig) -> "Convolutions | None":
     """None if torch has to run these layers."""
-    pads: list[Pads] = [
-        (conv.padding[1], conv.padding[1] + odd[1], conv.padding[0], conv.padding[0] + odd[3])
-        for conv, odd in zip(convs, odd_pads, strict=True)
-    ]
     can_compile = all([
         config.fused and OPENMP and not config.bfloat16,
         all(conv.out_channels % PANEL == 0 for conv in convs),
@@ -41,9 +35,7 @@ def compiled(
 
 
 class Convolutions:
-    def __init__(
-        self, convs: Any, pads: list[Pads], size: tuple[int, ...], config: AgentConfig
-    ) -> None:
+    def __init__(self, convs: Any, pads: list[Pads], size: Any, config: AgentConfig) -> None:
         self._convs, self._layers, self._pads = convs, list[Layer](), pads[0]
         self._kinds: list[Any] = [((*size, convs[0].in_channels), torch.uint8)]
         self._kinds += [(tensor.shape, torch.float32) for tensor in self._parameters()]
@@ -61,9 +53,11 @@ class Convolutions:
 
     def features(self, image: Tensor) -> Tensor | None:
         """Of (batch, height, width, channels), with channels last. None if torch has to do it."""
+        if not may_bypass_torch(image):
+            return None
         parameters = self._parameters()
         kinds = [(image.shape[1:], image.dtype), *((p.shape, p.dtype) for p in parameters)]
-        if not may_bypass_torch(image) or kinds != self._kinds:  # No bounds are checked later.
+        if kinds != self._kinds:  # No bounds are checked later.
             return None
         pixels = image.permute(0, 3, 1, 2)
         pixels = F.pad(pixels, self._pads, value=self._offset) if any(self._pads) else pixels
@@ -98,6 +92,12 @@ def _layer(conv: nn.Conv2d, size: Any, strides: Any, pads: Pads, scaling: list[f
         one=np.ones(1, np.float32),
     )
     return Layer(plan, (height, width, channels))
+
+
+def grid_plan(conv: nn.Conv2d, size: Any) -> Plan:
+    """For one layer without padding, on floats with their channels last."""
+    strides = size[1] * conv.in_channels, conv.in_channels, 1
+    return _layer(conv, size, strides, (0, 0, 0, 0), []).plan
 
 
 def _floats(*shape: int) -> np.ndarray:

@@ -128,11 +128,16 @@ def _forward_group(
     source, size = _as_floats(plan, x.values[first:last], room)
     count = _list_patches(plan, size, y, first, last, lists)
     a = source, address(lists[0]), address(plan.terms)
-    for column in range(0, 4 * len(bias), 4 * PANEL):
-        c = address(y.values) + column, address(lists[1])
-        start = address(bias) + column, address(plan.zeros)
-        b = address(weights) + column, 4 * len(bias)
-        listed_product(c, start, a, b, count, len(plan.terms), ZERO)
+    c = address(y.values), address(lists[1])
+    multiply_patches(plan, c, a, address(weights), address(bias), count)
+
+
+@vectorized
+def multiply_patches(plan: Plan, c: Any, a: Any, weights: int, bias: int, count: int) -> None:
+    """`c` lists the outputs and `a` the patches, as for `listed_product`."""
+    for column in range(0, plan.rows[1], 4 * PANEL):
+        start, b = (bias + column, address(plan.zeros)), (weights + column, plan.rows[1])
+        listed_product((c[0] + column, c[1]), start, a, b, count, len(plan.terms), ZERO)
 
 
 @vectorized
@@ -161,7 +166,7 @@ def _backward(
         source, size = _as_floats(plan, x.values[first:last], rooms[part])
         count = _list_patches(plan, size, y, first, last, lists[part])
         _through_relu(y, for_y, lists[part, 1, :count], slopes[part])
-        _add_for_weights(plan, source, lists[part, 0, :count], slopes[part], for_weights[part])
+        add_for_weights(plan, source, lists[part, 0, :count], slopes[part], for_weights[part])
         if len(for_x):
             _for_inputs(plan, slopes[part], panels, lists[part, 0, :count], for_x[first:last])
 
@@ -188,7 +193,7 @@ def _through_relu(y: Images, for_y: Array, offsets: Array, slopes: Array) -> Non
 
 
 @vectorized
-def _add_for_weights(plan: Plan, source: int, patches: Array, slopes: Array, total: Array) -> None:
+def add_for_weights(plan: Plan, source: int, patches: Array, slopes: Array, total: Array) -> None:
     """`total` has a row for each term, and a last one for the bias, whose input is always 1."""
     inputs = source, address(plan.terms), address(patches)
     ones = address(plan.one), address(plan.zeros), address(plan.zeros)

@@ -13,6 +13,7 @@ from torch.nn import functional as F
 from ..configs import AgentConfig
 from ..memory.nest import Nest, leaves, map_leaves
 from . import convolutions
+from .convolutions import Pads
 from .shortcuts import channels_last_pixels
 
 NATURE_CNN = ((32, 8, 4), (64, 4, 2), (64, 3, 1))  # Channels, kernel, stride (Mnih et al. 2015).
@@ -93,42 +94,47 @@ class Image(nn.Module):
 
     def __init__(self, space: Any, axes: tuple[int, int], config: AgentConfig) -> None:
         super().__init__()
-        self._size = (space.shape[axes[0]], space.shape[axes[1]])
+        self.size = (space.shape[axes[0]], space.shape[axes[1]])
         channel_axes = [axis for axis in range(len(space.shape)) if axis not in axes]
         self._order = (0, *(axis + 1 for axis in (*axes, *channel_axes)))
-        self._config, self._pixels = config, _holds_pixels(space)
         channels = math.prod(space.shape[axis] for axis in channel_axes)
-        self.layers, self._pads = _convolutions(channels, self._size, config)
-        is_picture = self._pixels and min(self._size) >= SMALLEST_IMAGE
-        self._compiled = (
-            convolutions.compiled(self.layers, self._pads, self._size, config)
-            if is_picture
-            else None
-        )
+        self.layers, pads = _convolutions(channels, self.size, config)
+        # Conv2d pads both ends alike, which can leave an odd row and column to add first.
+        self._odd_pads = [(0, right - left, 0, bottom - top) for left, right, top, bottom in pads]
+        self._config, self._compiled = config, None
+        self.is_picture = _holds_pixels(space) and min(self.size) >= SMALLEST_IMAGE
+        # Bytes in a small grid may be pixels, or codes such as MiniGrid's 0 to 10. Both fit a log.
+        self._takes_log = _holds_pixels(space) and not self.is_picture
+        if self.is_picture:
+            self._compiled = convolutions.compiled(self.layers, pads, self.size, config)
 
     def forward(self, obs: Tensor) -> Tensor:
-        image = obs.permute(self._order).reshape(len(obs), *self._size, -1)
+        image = obs.permute(self._order).reshape(len(obs), *self.size, -1)
         if self._compiled and (features := self._compiled.features(image)) is not None:
             return features  # The same as below, but faster.
         x, halved = self._scaled(image).permute(0, 3, 1, 2), self._config.bfloat16
         with torch.autocast(x.device.type, torch.bfloat16) if halved else nullcontext():
-            for layer, pads in zip(self.layers, self._pads, strict=True):
+            for layer, pads in zip(self.layers, self._odd_pads, strict=True):
                 x = layer(F.pad(x, pads) if any(pads) else x).relu_()
         return x.permute(0, 2, 3, 1).flatten(1).float()
 
     def _scaled(self, image: Tensor) -> Tensor:
-        if self._pixels and min(self._size) >= SMALLEST_IMAGE:
+        if self.is_picture:
             return channels_last_pixels(image, self._config.pixel_offset, self._config.pixel_scale)
-        # Bytes in a small grid may be pixels, or codes such as MiniGrid's 0 to 10. Both fit a log.
         grid = image.float().contiguous()
-        return grid.log1p() if self._pixels else grid
+        return grid.log1p() if self._takes_log else grid
+
+    def grid_rows(self, obs: np.ndarray) -> np.ndarray:
+        """What the first layer reads of a grid, for fused.py: a row for each observation."""
+        rows = np.array(obs.transpose(self._order), np.float32, order="C").reshape(len(obs), -1)
+        return np.log1p(rows) if self._takes_log else rows
 
 
 def _convolutions(
     channels: int, size: tuple[int, ...], config: AgentConfig
-) -> tuple[nn.ModuleList, list[tuple[int, ...]]]:
-    """The layers, and the odd row and column of padding that each needs besides its own."""
-    layers, odd_pads = nn.ModuleList(), list[tuple[int, ...]]()
+) -> tuple[nn.ModuleList, list[Pads]]:
+    """The layers, and all the padding of each."""
+    layers, all_pads = nn.ModuleList(), list[Pads]()
     for width, kernel, stride in config.convolutions or default_convolutions(size):
         pads = [same_padding(side, kernel, stride) * config.same_padding for side in size]
         if min(size) + min(pads) < kernel:
@@ -136,10 +142,11 @@ def _convolutions(
                 f"a kernel of {kernel} does not fit in {size}. Use fewer convolutions."
             )
         size = tuple((s + pad - kernel) // stride + 1 for s, pad in zip(size, pads, strict=True))
-        layers.append(nn.Conv2d(channels, width, kernel, stride, (pads[0] // 2, pads[1] // 2)))
-        odd_pads.append((0, pads[1] % 2, 0, pads[0] % 2))
+        top, left = pads[0] // 2, pads[1] // 2
+        layers.append(nn.Conv2d(channels, width, kernel, stride, (top, left)))
+        all_pads.append((left, pads[1] - left, top, pads[0] - top))
         channels = width
-    return layers.to(memory_format=torch.channels_last), odd_pads  # type: ignore[call-overload]
+    return layers.to(memory_format=torch.channels_last), all_pads  # type: ignore[call-overload]
 
 
 def same_padding(side: int, kernel: int, stride: int) -> int:

@@ -1,10 +1,11 @@
-"""A burst of `DQN._update` in one compiled call, for a plain network of dense layers on a CPU.
+"""A burst of `DQN._update` in one compiled call, for a small plain network on a CPU.
 
 Such a network is so small that torch spends most of an update between its operations. Read the
 learning rule in dqn.py: the tests hold this file to it.
 
-All weights lie in one flat array, each layer's matrix followed by its biases. Activations have a
-row per unit and a column per transition.
+The network has dense layers, and for a grid one convolution before them. `grid` is that layer's
+plan, or None. All weights lie in one flat array, each layer's matrix followed by its biases.
+Activations have a row per unit and a column per transition.
 """
 
 from typing import Any
@@ -12,14 +13,17 @@ from typing import Any
 import numpy as np
 
 from ..memory.compiled import kernel, vectorized
-from .tiles import COLUMNS, ROWS, tile
+from .convolving import add_for_weights, multiply_patches
+from .shortcuts import flat_rmsprop
+from .tiles import COLUMNS, ROWS, address, tile
 
 ZERO, ONE = np.float32(0), np.float32(1)
+RATE, EPS, NORM_LIMIT, THRESHOLD, LOSS_FACTOR, DOUBLE, IS_ADAM, DECAY, EPS_INSIDE = range(9)
 
 
 @vectorized
 def _matrix(array: np.ndarray) -> tuple:
-    return np.int64(array.ctypes.data), array.strides[0], np.int64(4)
+    return address(array), array.strides[0], np.int64(4)
 
 
 @vectorized
@@ -33,14 +37,45 @@ def _multiply(c: Any, a: Any, b: Any, rows: int, columns: int, depth: int) -> No
 
 
 @vectorized
-def _forward(weights: np.ndarray, widths: np.ndarray, obs: np.ndarray, units: np.ndarray) -> None:
+def _convolve(grid: Any, weights: np.ndarray, obs: np.ndarray, out: np.ndarray) -> int:
+    """The features of one grid. Returns the number of weights that it used."""
+    c = address(out), address(grid.rows)
+    a = address(obs), address(grid.patches), address(grid.terms)
+    bias = address(weights) + len(grid.terms) * grid.rows[1]
+    multiply_patches(grid, c, a, address(weights), bias, grid.patches.size)
+    return (len(grid.terms) + 1) * len(grid.columns)
+
+
+@vectorized
+def _grid_gradient(
+    grid: Any, obs: np.ndarray, slopes: np.ndarray, room: np.ndarray, gradient: np.ndarray
+) -> None:
+    channels, patches = len(grid.columns), grid.patches.reshape(-1)
+    total, own = gradient[: (len(grid.terms) + 1) * channels], room[: len(patches) * channels]
+    for j in range(len(total)):
+        total[j] = 0
+    for i in range(len(obs)):
+        for j in range(len(own)):
+            own[j] = slopes[j, i]
+        by_patch, by_term = own.reshape(-1, channels), total.reshape(-1, channels)
+        add_for_weights(grid, address(obs[i]), patches, by_patch, by_term)
+
+
+@vectorized
+def _forward(
+    grid: Any, weights: np.ndarray, widths: np.ndarray, obs: np.ndarray, room: np.ndarray,
+    units: np.ndarray,
+) -> None:  # fmt: skip
     at, size = 0, len(obs)
     for i in range(size):
+        features = obs[i]
+        if grid is not None:
+            at, features = _convolve(grid, weights, obs[i], room), room
         for j in range(widths[0]):
-            units[0, j, i] = obs[i, j]
+            units[0, j, i] = features[j]
     for layer in range(1, len(widths)):
         inputs, outputs = widths[layer - 1], widths[layer]
-        matrix = np.int64(weights.ctypes.data) + 4 * at, 4 * inputs, np.int64(4)
+        matrix = address(weights) + 4 * at, 4 * inputs, np.int64(4)
         _multiply(_matrix(units[layer]), matrix, _matrix(units[layer - 1]), outputs, size, inputs)
         at += outputs * inputs
         floor = ZERO if layer < len(widths) - 1 else np.float32(-np.inf)
@@ -56,7 +91,7 @@ def _backward(
     weights: np.ndarray, widths: np.ndarray, size: int, units: np.ndarray, slopes: np.ndarray,
     flipped: np.ndarray, scratch: np.ndarray, gradient: np.ndarray,
 ) -> None:  # fmt: skip
-    """From the loss's slopes at the last layer to its gradient for every weight."""
+    """From the loss's slopes at the last layer to its gradient for every dense weight."""
     at = len(weights)
     for layer in range(len(widths) - 1, 0, -1):
         inputs, outputs = widths[layer - 1], widths[layer]
@@ -73,8 +108,8 @@ def _backward(
             gradient[at + outputs * inputs + j] = total
             for i in range(inputs):
                 target[i] = scratch[j, i]
-        if layer > 1:
-            transposed = np.int64(weights.ctypes.data) + 4 * at, np.int64(4), 4 * inputs
+        if at:  # There are weights further down.
+            transposed = address(weights) + 4 * at, np.int64(4), 4 * inputs
             _multiply(_matrix(slopes[layer - 1]), transposed, above, inputs, size, outputs)
             for j in range(inputs):
                 row, unit = slopes[layer - 1, j], units[layer - 1, j]
@@ -83,12 +118,24 @@ def _backward(
 
 
 @vectorized
-def _adam(state: np.ndarray, gradient: np.ndarray, step: float, settings: np.ndarray) -> None:
-    weights, means, squares, square_sum = state[0], state[2], state[3], ZERO
+def _optimize(state: np.ndarray, gradient: np.ndarray, step: float, settings: np.ndarray) -> None:
+    square_sum = ZERO
     for i in range(len(gradient)):
         square_sum += gradient[i] * gradient[i]
-    scale = np.float32(min(1.0, settings[2] / (np.sqrt(square_sum) + 1e-6)))
-    rate, eps = np.float32(settings[0] / (1 - 0.9**step)), np.float32(settings[1])
+    scale = np.float32(min(1.0, settings[NORM_LIMIT] / (np.sqrt(square_sum) + 1e-6)))
+    if settings[IS_ADAM]:
+        _adam(state, gradient, scale, step, settings)
+    else:
+        numbers = settings[RATE], settings[DECAY], settings[EPS], settings[EPS_INSIDE] > 0
+        flat_rmsprop(state[0], gradient, state[2], state[3], np.float64(scale), *numbers)
+
+
+@vectorized
+def _adam(
+    state: np.ndarray, gradient: np.ndarray, scale: Any, step: float, settings: np.ndarray
+) -> None:
+    weights, means, squares = state[0], state[2], state[3]
+    rate, eps = np.float32(settings[RATE] / (1 - 0.9**step)), np.float32(settings[EPS])
     correction = np.float32(1 / np.sqrt(1 - 0.999**step))
     for i in range(len(gradient)):
         slope = gradient[i] * scale
@@ -100,24 +147,23 @@ def _adam(state: np.ndarray, gradient: np.ndarray, step: float, settings: np.nda
 
 @kernel
 def burst(
-    state: np.ndarray, widths: np.ndarray, steps: float, settings: np.ndarray, size: int,
+    grid: Any, state: np.ndarray, widths: np.ndarray, steps: float, settings: np.ndarray, size: int,
     units: np.ndarray, flipped: np.ndarray, scratch: np.ndarray, gradient: np.ndarray,
     obs: np.ndarray, action: np.ndarray, reward: np.ndarray, next_obs: np.ndarray,
     discount: np.ndarray, weight: np.ndarray, legal: np.ndarray, errors: np.ndarray,
 ) -> float:  # fmt: skip
     """One update for each `size` transitions. Fills `errors`, and returns the mean loss.
 
-    `state` is the online weights, the target's, and Adam's means and squares. `settings` is the
-    rate, Adam's eps, the norm limit, the Huber threshold, the loss's factor, and double Q.
+    `state` is the online weights, the target's, and the optimizer's means and squares.
     """
-    threshold, factor, last, loss = settings[3], settings[4], len(widths) - 1, 0.0
-    now, following, slopes = units[0], units[1], units[2]
-    judge = units[3] if settings[5] else following
+    threshold, factor, last, loss = settings[THRESHOLD], settings[LOSS_FACTOR], len(widths) - 1, 0.0
+    now, following, slopes, room = units[0], units[1], units[2], scratch[0]
+    judge = units[3] if settings[DOUBLE] else following
     for start in range(0, len(obs), size):
-        _forward(state[1], widths, next_obs[start : start + size], following)
-        if settings[5]:
-            _forward(state[0], widths, next_obs[start : start + size], judge)
-        _forward(state[0], widths, obs[start : start + size], now)
+        _forward(grid, state[1], widths, next_obs[start : start + size], room, following)
+        if settings[DOUBLE]:
+            _forward(grid, state[0], widths, next_obs[start : start + size], room, judge)
+        _forward(grid, state[0], widths, obs[start : start + size], room, now)
         for i in range(size):
             row, best = start + i, -1
             for a in range(widths[last]):
@@ -134,7 +180,9 @@ def burst(
             loss += factor * weight[row] * clipped * (error - clipped / 2)
             slopes[last, action[row], i] = -factor * weight[row] * clipped / size
         _backward(state[0], widths, size, now, slopes, flipped, scratch, gradient)
-        _adam(state, gradient, steps + start // size + 1, settings)
+        if grid is not None:
+            _grid_gradient(grid, obs[start : start + size], slopes[0], room, gradient)
+        _optimize(state, gradient, steps + start // size + 1, settings)
     return loss / len(obs)
 
 
@@ -149,11 +197,14 @@ def _dense(weights: np.ndarray, x: np.ndarray, y: np.ndarray, rectify: bool) -> 
 
 @kernel
 def values(
-    weights: np.ndarray, widths: np.ndarray, obs: np.ndarray, units: np.ndarray, out: np.ndarray
-) -> None:
+    grid: Any, weights: np.ndarray, widths: np.ndarray, obs: np.ndarray, units: np.ndarray,
+    out: np.ndarray,
+) -> None:  # fmt: skip
     """The forward pass for a few observations, too few to fill a tile."""
     for i in range(len(obs)):
         x, at = obs[i], 0
+        if grid is not None:
+            x, at = units[0, : widths[0]], _convolve(grid, weights, obs[i], units[0])
         for layer in range(1, len(widths)):
             is_hidden = layer < len(widths) - 1
             y = units[layer, : widths[layer]] if is_hidden else out[i]

@@ -9,26 +9,36 @@ import torch
 from ..configs import AgentConfig
 from ..memory.nest import Nest
 from . import fused
+from .convolutions import grid_plan
 from .devices import Uploader
-from .encoders import Custom, Flat
+from .encoders import Custom, Flat, Image
 from .inputs import Transitions
 from .networks import QNetwork
 from .optimizers import Optimizer
-from .tiles import COLUMNS
+from .tiles import COLUMNS, PANEL
 
 MOST_WEIGHTS, WIDEST = 2**19, 2048  # Past these, torch's threads and caching win.
 
 
 def can_fuse(network: QNetwork, config: AgentConfig, device: torch.device) -> bool:
     shapes = [parameter.shape for parameter in network.parameters()]
+    encoder = network.encoder
+    has_no_weights = not (isinstance(encoder, Custom) or list(encoder.parameters()))
     return all([
-        config.fused and device.type == "cpu",
-        config.optimizer == "adam" and config.distribution == "none" and config.loss != "clipped",
+        device.type == "cpu",
+        config.fused and config.distribution == "none" and config.loss != "clipped",
         not (config.dueling or config.noisy or config.layer_norm or config.shared_bias),
-        not (isinstance(network.encoder, Custom) or list(network.encoder.parameters())),
+        has_no_weights or _is_plain_grid(encoder, config),
         sum(map(math.prod, shapes)) <= MOST_WEIGHTS,
         all(side <= WIDEST for shape in shapes for side in shape),
     ])  # fmt: skip
+
+
+def _is_plain_grid(encoder: Any, config: AgentConfig) -> bool:
+    if not isinstance(encoder, Image) or encoder.is_picture or len(encoder.layers) > 1:
+        return False
+    is_plain = not (config.same_padding or config.bfloat16) and config.encoder_grad_scale == 1
+    return is_plain and encoder.layers[0].out_channels % PANEL == 0
 
 
 class Fused:
@@ -37,17 +47,22 @@ class Fused:
     def __init__(
         self, online: QNetwork, target: QNetwork, optimizer: Optimizer, config: AgentConfig
     ) -> None:
-        self._encoder, self._optimizer = online.encoder, optimizer
+        encoder: Any = online.encoder
+        self._encoder, self._optimizer = encoder, optimizer
         self._upload = Uploader(torch.device("cpu"), pinned=False)
+        self._grid = (
+            grid_plan(*encoder.layers, encoder.size) if isinstance(encoder, Image) else None
+        )
         self._groups: list[Any] = [list(network.parameters()) for network in (online, target)]
         self._groups += [optimizer.means, optimizer.squares]
-        matrices = self._groups[0][::2]
+        matrices = [tensor for tensor in self._groups[0] if tensor.ndim == 2]
         self._widths = np.array([matrices[0].shape[1], *map(len, matrices)])
         self._units = np.zeros((len(self._widths), self._widths.max()), np.float32)
         is_squared = config.loss == "squared"
         self._settings = np.array([
             config.learning_rate, config.optimizer_eps, config.max_grad_norm or math.inf,
             math.inf if is_squared else config.huber_threshold, 1 + is_squared, config.double,
+            config.optimizer == "adam", config.rmsprop_decay, config.optimizer == "rmsprop",
         ])  # fmt: skip
         self._is_identity = isinstance(self._encoder, Flat) and not self._encoder.pixels
         self._buffers: dict[int, list[np.ndarray]] = {}
@@ -58,7 +73,7 @@ class Fused:
         flat = torch.empty(4, sum(sizes))
         for tensors, row in zip(self._groups, flat, strict=True):
             for tensor, place in zip(tensors, row.split(sizes), strict=True):
-                tensor.data = place.view_as(tensor).copy_(tensor.data)
+                tensor.data = _shaped(place, tensor).copy_(tensor.data)
         self._array, self._shared_at = flat.numpy(), (flat.data_ptr(), id(self))
 
     @property
@@ -69,8 +84,11 @@ class Fused:
         return self._array
 
     def _features(self, obs: Nest) -> np.ndarray:
-        x = obs.reshape(len(obs), -1) if self._is_identity else self._encoder(self._upload(obs))
-        return np.array(x if self._is_identity else x.numpy(), np.float32, order="C")
+        if self._grid:
+            return self._encoder.grid_rows(obs)
+        if self._is_identity:
+            return np.array(obs.reshape(len(obs), -1), np.float32, order="C")
+        return np.array(self._encoder(self._upload(obs)).numpy(), np.float32, order="C")
 
     def copy_to_target(self) -> None:
         self._state[1] = self._state[0]
@@ -78,7 +96,7 @@ class Fused:
     def values(self, obs: Nest) -> np.ndarray:
         features = self._features(obs)
         out = np.empty((len(features), self._widths[-1]), np.float32)
-        fused.values(self._state[0], self._widths, features, self._units, out)
+        fused.values(self._grid, self._state[0], self._widths, features, self._units, out)
         return out
 
     def learn(self, data: Transitions, updates: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -90,7 +108,8 @@ class Fused:
             else np.ascontiguousarray(data.next_legal)
         )
         loss = fused.burst(
-            self._state, self._widths, steps.item(), self._settings, size, *self._workspace(size),
+            self._grid, self._state, self._widths, steps.item(), self._settings, size,
+            *self._workspace(size),
             self._features(data.obs), data.action, data.reward, self._features(data.next_obs),
             data.discount, data.weight, legal, errors,
         )  # fmt: skip
@@ -109,6 +128,12 @@ class Fused:
                 size: [torch.zeros(s).numpy() for s in (*shapes, self._array.shape[1:])]
             }
         return self._buffers[size]
+
+
+def _shaped(place: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    if like.ndim < 4:
+        return place.view_as(like)
+    return place.view(like.permute(2, 3, 1, 0).shape).permute(3, 2, 0, 1)  # A row for each term.
 
 
 def _padded(columns: int) -> int:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..configs import AgentConfig
+from . import shortcuts
 
 
 class Optimizer:
@@ -29,12 +30,13 @@ class Optimizer:
         if config.max_grad_norm:
             limit_norm(gradients, config.max_grad_norm)
         self.steps += 1
-        state = self._parameters, gradients, self.means, self.squares
+        parameters, rate, eps = self._parameters, config.learning_rate, config.optimizer_eps
         if config.optimizer == "adam":
-            adam(*state, self.steps, config.learning_rate, config.optimizer_eps)
-        else:
-            eps, inside = config.optimizer_eps, config.optimizer == "rmsprop"
-            rmsprop(*state, config.learning_rate, config.rmsprop_decay, eps, inside)
+            return adam(parameters, gradients, self.means, self.squares, self.steps, rate, eps)
+        state = parameters, gradients, self.means, self.squares
+        settings = rate, config.rmsprop_decay, eps, config.optimizer == "rmsprop"
+        if not (config.fused and shortcuts.rmsprop(state, *settings)):
+            rmsprop(*state, *settings)
 
 
 def limit_norm(gradients: list[Tensor], limit: float) -> None:

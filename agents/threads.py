@@ -14,7 +14,9 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
-INT32, INT64, POINTER = ir.IntType(32), ir.IntType(64), ir.IntType(8).as_pointer()
+from ..memory.compiled import BYTE, INT32, INT64
+
+POINTER = BYTE.as_pointer()
 TASK = ir.FunctionType(ir.VoidType(), [POINTER])
 RUNNER = ir.FunctionType(ir.VoidType(), [TASK.as_pointer(), POINTER, INT32, INT32])
 

@@ -11,14 +11,14 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
-from ..memory.compiled import HAS_AVX512, vectorized
+from ..memory.compiled import HAS_AVX512, INT32, INT64, vectorized
 
 # Each tile has as many sums as the registers hold.
 LANES, ROWS = (16, 8) if HAS_AVX512 else (8, 4)
 COLUMNS = 2 * LANES
 PANEL, PANEL_ROWS = 16, 8 if HAS_AVX512 else 6
 NO_FLOOR = np.float32(-np.inf)
-FLOAT, INT32, INT64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
+FLOAT = ir.FloatType()
 VECTOR = ir.VectorType(FLOAT, LANES)
 Vectors = list[list[Any]]
 
