@@ -35,14 +35,14 @@ def clipped_loss(value: Tensor, target: Tensor, weight: Tensor, threshold: float
 
 
 def project(points: Tensor, probabilities: Tensor, atoms: Tensor) -> Tensor:
-    """Share the probability at each point between its two nearest atoms (Bellemare et al. 2017)."""
+    """Share the probability at each point between its two nearest atoms (Bellemare et al. 2017).
+
+    It is a product, since a GPU would add scattered shares in another order each time.
+    """
     last = len(atoms) - 1
     position = ((points - atoms[0]) / (atoms[-1] - atoms[0]) * last).clamp(0, last)
-    below = position.floor().clamp(max=last - 1)
-    upper_share, index = position - below, below.long().clamp(0, last - 1)
-    projected = probabilities.new_zeros(len(points), len(atoms))
-    projected.scatter_add_(1, index, probabilities * (1 - upper_share))
-    return projected.scatter_add_(1, index + 1, probabilities * upper_share)
+    distance = (position[:, :, None] - torch.arange(len(atoms), device=atoms.device)).abs_()
+    return (probabilities[:, None] @ (1 - distance).relu_()).squeeze(1)
 
 
 def categorical_loss(logits: Tensor, target_probabilities: Tensor) -> Tensor:
