@@ -17,20 +17,22 @@ _TARGET: Any = config
 HAS_AVX512 = not _TARGET.CPU_NAME and "+avx512bw" in (
     _TARGET.CPU_FEATURES or codegen.get_host_cpu_features()
 )
-_HELPER: dict[str, Any] = {
-    "error_model": "numpy",
+# Unless it is stated, a function takes `fastmath` from whichever caller compiles it first.
+_KERNEL: dict[str, Any] = {"error_model": "numpy", "fastmath": False}
+_HELPER: dict[str, Any] = _KERNEL | {
     "no_cpython_wrapper": True,
     "no_cfunc_wrapper": True,
     "_nrt": False,
 }
+_VECTORIZED: dict[str, Any] = _HELPER | {"fastmath": {"reassoc", "contract"}}
 
 
 def kernel(function: Callable[..., Any]) -> Any:
     """Compile `function` on first use, and cache it on disk where a folder can be written."""
     try:
-        return numba.njit(cache=True, error_model="numpy")(function)
+        return numba.njit(cache=True, **_KERNEL)(function)
     except RuntimeError:
-        return numba.njit(error_model="numpy")(function)
+        return numba.njit(**_KERNEL)(function)
 
 
 def helper(function: Callable[..., Any]) -> Any:
@@ -40,7 +42,7 @@ def helper(function: Callable[..., Any]) -> Any:
 
 def vectorized(function: Callable[..., Any]) -> Any:
     """A `helper` whose sums may be added up in any order, as vector instructions need."""
-    return numba.njit(**_HELPER, fastmath={"reassoc", "contract"})(function)
+    return numba.njit(**_VECTORIZED)(function)
 
 
 def _operation(emit: Callable[..., Any]) -> Any:
