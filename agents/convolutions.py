@@ -94,7 +94,7 @@ def _layer(conv: nn.Conv2d, size: Any, strides: Any, pads: Pads, scaling: list[f
     return Layer(plan, (height, width, channels))
 
 
-def grid_plan(conv: nn.Conv2d, size: Any) -> Plan:
+def grid_plan(conv: Any, size: Any) -> Plan:
     """For one layer without padding, on floats with their channels last."""
     strides = size[1] * conv.in_channels, conv.in_channels, 1
     return _layer(conv, size, strides, (0, 0, 0, 0), []).plan

@@ -4,9 +4,9 @@ A convolution is a matrix product whose left side has a row for each patch and a
 value in a patch. That matrix is never formed: a value lies at its patch's offset in the images
 plus its own offset in the patch. The gradients are products over the same two lists of offsets.
 
-Each thread takes a part of the batch, whose first image is its key. Most of a game's screen is the
-same in all images, so only the patches that differ from the key's are listed. The others share the
-key's outputs, and add their slopes to the key's.
+Each thread takes a part of the batch, whose first image is its base. Most of a game's screen is the
+same in all images, so only the patches that differ from the base's are listed. The others share the
+base's outputs, and add their slopes to the base's.
 """
 
 from typing import Any, NamedTuple
@@ -39,7 +39,7 @@ class Plan(NamedTuple):
 
 class Images(NamedTuple):
     values: Array  # A row of bytes for each image, whether they hold pixels or floats.
-    differs: Array  # (image, row, column): whether that pixel differs from the key's.
+    differs: Array  # (image, row, column): whether that pixel differs from the base's.
 
 
 @vectorized
@@ -54,13 +54,13 @@ def _clear(array: Array) -> None:
 
 
 @vectorized
-def _compare_pixels(images: Images, key: int, image: int) -> None:
-    """The key is marked as differing everywhere, so that all its patches are listed."""
+def _compare_pixels(images: Images, base: int, image: int) -> None:
+    """The base is marked as differing everywhere, so that all its patches are listed."""
     differs = images.differs[image].reshape(-1)
     for i in range(len(differs)):
-        differs[i] = image == key
+        differs[i] = image == base
     for start in range(0, images.values.shape[1], len(differs)):
-        ours, keys = images.values[image, start:], images.values[key, start:]
+        ours, keys = images.values[image, start:], images.values[base, start:]
         for i in range(len(differs)):
             differs[i] |= ours[i] != keys[i]
 
@@ -106,17 +106,17 @@ def _forward(
     part: int, plan: Plan, x: Images, y: Images, weights: Array, bias: Array, rooms: Array,
     lists: Array,
 ) -> None:  # fmt: skip
-    key, end = _bounds(part, len(rooms), x)
-    for image in range(key, end):
+    base, end = _bounds(part, len(rooms), x)
+    for image in range(base, end):
         if len(plan.scaling):
-            _compare_pixels(x, key, image)
+            _compare_pixels(x, base, image)
         _compare_patches(plan, x.differs[image], y.differs[image])
-    _clear(y.values[key])  # Its padding stays zero.
-    _forward_group(plan, x, y, weights, bias, rooms[part], lists[part], key, key + 1)
-    for first in range(key + 1, end, plan.group):
+    _clear(y.values[base])  # Its padding stays zero.
+    _forward_group(plan, x, y, weights, bias, rooms[part], lists[part], base, base + 1)
+    for first in range(base + 1, end, plan.group):
         last = min(first + plan.group, end)
         for image in range(first, last):
-            copy(address(y.values[image]), address(y.values[key]), y.values.shape[1])
+            copy(address(y.values[image]), address(y.values[base]), y.values.shape[1])
         _forward_group(plan, x, y, weights, bias, rooms[part], lists[part], first, last)
 
 
@@ -159,9 +159,9 @@ def _backward(
     lists: Array, slopes: Array, for_weights: Array, for_x: Array,
 ) -> None:  # fmt: skip
     """`for_y` is the loss's slope at each output, and so on. `slopes` is room to work in."""
-    key, end = _bounds(part, len(rooms), x)
-    _add_to_key(y, for_y, key, end)
-    for first in range(key, end, plan.group):
+    base, end = _bounds(part, len(rooms), x)
+    _add_to_base(y, for_y, base, end)
+    for first in range(base, end, plan.group):
         last = min(first + plan.group, end)
         source, size = _as_floats(plan, x.values[first:last], rooms[part])
         count = _list_patches(plan, size, y, first, last, lists[part])
@@ -172,9 +172,9 @@ def _backward(
 
 
 @vectorized
-def _add_to_key(y: Images, for_y: Array, key: int, end: int) -> None:
-    total = for_y[key]
-    for image in range(key + 1, end):
+def _add_to_base(y: Images, for_y: Array, base: int, end: int) -> None:
+    total = for_y[base]
+    for image in range(base + 1, end):
         differs, slopes = y.differs[image].reshape(-1), for_y[image]
         for pixel in range(len(differs)):
             if not differs[pixel]:

@@ -1,15 +1,24 @@
-"""Choosing a device, and two opt-in ways to keep a GPU busy. Neither has run on a GPU yet."""
+"""Choosing a device, and three ways to call a function of tensors on it with arrays.
 
-from collections.abc import Callable
-from typing import Any
+Frames cross as uint8. None of this has run on a GPU yet.
+"""
+
+import gc
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..memory.nest import Nest, leaves, map_leaves
+from ..configs import AgentConfig
+from ..memory.nest import Nest, leaves, map_leaves, rebuild
 
-WARM_UP_UPDATES = 3
+WARM_UP_CALLS = 3
+MOST_GRAPHS = 16  # Each keeps its working memory for itself.
+ALIGNMENT = 256  # Bytes. Kernels are chosen by their inputs' alignment, and may round differently.
 
 
 def find_device(name: str | torch.device) -> torch.device:
@@ -23,59 +32,122 @@ def find_device(name: str | torch.device) -> torch.device:
     return torch.device(name)
 
 
-class Uploader:
-    """Turns arrays into tensors on the device. Frames cross as uint8.
+def make_runner(
+    device: torch.device, config: AgentConfig, weights: list[Tensor], is_custom: bool
+) -> "Plain":
+    """A graph replays no Python, so it would freeze any branch in a user's own encoder."""
+    if device.type == "cpu" or not (config.cuda_graph or config.cuda_pinned):
+        return Plain(device)
+    return Graphed(device, weights) if config.cuda_graph and not is_custom else Pinned(device)
 
-    From pinned memory the copy is queued on a stream of its own and returns at once, so the next
-    batch is sampled and sent while the GPU still learns from this one.
-    """
 
-    def __init__(self, device: torch.device, pinned: bool) -> None:
-        self._device, self._is_cpu = device, device.type == "cpu"
-        self._stream = torch.cuda.Stream(device) if pinned and not self._is_cpu else None
+def as_tensor(array: np.ndarray) -> Tensor:
+    usable = array.flags.writeable and min(array.strides, default=0) >= 0
+    return torch.from_numpy(array if usable else array.copy())
 
-    def __call__(self, arrays: Nest) -> Nest:
-        return None if arrays is None else map_leaves(self._tensor, arrays)
 
-    def _tensor(self, array: np.ndarray) -> Tensor:
-        usable = array.flags.writeable and min(array.strides, default=0) >= 0
-        tensor = torch.from_numpy(array if usable else array.copy())
-        if self._stream is None:
-            return tensor if self._is_cpu else tensor.to(self._device)
-        learning = torch.cuda.current_stream(self._device)
+class Plain:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+
+    def __call__(self, function: Callable[..., Nest], *arrays: Nest) -> Nest:
+        return function(*map_leaves(lambda array: as_tensor(array).to(self._device), arrays))
+
+
+class Pinned(Plain):
+    """One copy from pinned memory, which is only queued: the next batch is sampled meanwhile."""
+
+    def __call__(self, function: Callable[..., Nest], *arrays: Nest) -> Nest:
+        packed = pack(arrays, pinned=True).to(self._device, non_blocking=True)
+        return function(*unpack(packed, arrays))
+
+
+class Recording(NamedTuple):
+    graph: Any
+    packed: Tensor
+    outputs: Nest
+
+
+class Graphed(Pinned):
+    """Records a method's kernels for each shape of input that recurs, and launches them as one."""
+
+    def __init__(self, device: torch.device, weights: list[Tensor]) -> None:
+        super().__init__(device)
+        self._weights, self._stream = weights, torch.cuda.Stream(device)
+        self._calls, self._recordings = Counter[Any](), dict[Any, Recording]()
+
+    def __reduce__(self) -> Any:
+        """A copy of the agent has other weights than those that these graphs read."""
+        return Graphed, (self._device, self._weights)
+
+    def __call__(self, function: Callable[..., Nest], *arrays: Nest) -> Nest:
+        shapes = str(map_leaves(lambda array: f"{array.dtype.str}{array.shape}", arrays))
+        # A graph knows nothing of weights that have since been moved or frozen.
+        kind = function.__name__, shapes, *((w.data_ptr(), w.requires_grad) for w in self._weights)
+        if kind not in self._recordings:
+            self._calls[kind] += 1
+            if self._calls[kind] <= WARM_UP_CALLS or len(self._recordings) == MOST_GRAPHS:
+                return self._warm_up(function, arrays)
+            self._recordings[kind] = self._record(function, arrays)
+        graph, packed, outputs = self._recordings[kind]
+        packed.copy_(pack(arrays, pinned=True), non_blocking=True)
+        graph.replay()
+        return map_leaves(torch.clone, outputs)
+
+    def _warm_up(self, function: Callable[..., Nest], arrays: Nest) -> Nest:
+        """A real call, on the stream that will record, so that torch's libraries are set up."""
+        main = torch.cuda.current_stream(self._device)
+        self._stream.wait_stream(main)
         with torch.cuda.stream(self._stream):
-            tensor = tensor.pin_memory().to(self._device, non_blocking=True)
-        learning.wait_stream(self._stream)
-        tensor.record_stream(learning)
-        return tensor
-
-
-class GraphedUpdate:
-    """Records an update's kernels once, and replays them with one launch."""
-
-    def __init__(self, update: Callable[..., tuple[Tensor, Tensor]]) -> None:
-        self._update, self._calls = update, 0
-        self._graph: torch.cuda.CUDAGraph | None = None
-
-    def __call__(self, *inputs: Any) -> tuple[Tensor, Tensor]:
-        self._calls += 1
-        if self._calls <= WARM_UP_UPDATES:
-            return self._on_side_stream(inputs)
-        if self._graph is None:
-            self._inputs, self._graph = map_leaves(torch.clone, inputs), torch.cuda.CUDAGraph()
-            with torch.cuda.graph(self._graph):
-                self._outputs = self._update(*self._inputs)
-        if [x.shape for x in leaves(inputs)] != [x.shape for x in leaves(self._inputs)]:
-            raise ValueError("with cuda_graph, every batch must have the size of the first")
-        map_leaves(Tensor.copy_, self._inputs, inputs)
-        self._graph.replay()
-        return map_leaves(torch.clone, self._outputs)
-
-    def _on_side_stream(self, inputs: tuple[Any, ...]) -> tuple[Tensor, Tensor]:
-        """Torch asks for this before a recording. These are real updates."""
-        side = torch.cuda.Stream()
-        side.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(side):
-            outputs = self._update(*inputs)
-        torch.cuda.current_stream().wait_stream(side)
+            outputs = super().__call__(function, *arrays)
+        main.wait_stream(self._stream)
         return outputs
+
+    def _record(self, function: Callable[..., Nest], arrays: Nest) -> Recording:
+        gc.collect()  # Freeing another agent's graph in the middle would spoil this one.
+        graph, stream = torch.cuda.CUDAGraph(), self._stream
+        with torch.inference_mode(False), _own_workspace():  # Later calls may be in any mode.
+            packed = pack(arrays, pinned=False).to(self._device)
+            with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+                outputs = function(*unpack(packed, arrays))
+        return Recording(graph, packed, outputs)
+
+
+@contextmanager
+def _own_workspace() -> Iterator[None]:
+    """As torch.compile does: cuBLAS then works in the graph's memory, which nothing else frees."""
+    torch._C._cuda_clearCublasWorkspaces()
+    try:
+        yield
+    finally:
+        torch._C._cuda_clearCublasWorkspaces()
+
+
+def pack(arrays: Nest, pinned: bool) -> Tensor:
+    """Torch reuses a pinned block only once the copy from it is done."""
+    parts = leaves(arrays)
+    packed = torch.empty(sum(map(_room, parts)), dtype=torch.uint8, pin_memory=pinned)
+    for array, place in zip(parts, _places(packed.numpy(), parts), strict=True):
+        place.view(array.dtype).reshape(array.shape)[...] = array
+    return packed
+
+
+def unpack(packed: Tensor, arrays: Nest) -> Nest:
+    """Views of `packed`, arranged and typed like the `arrays` that went into it."""
+    parts = leaves(arrays)
+    views = (
+        place.view(as_tensor(np.empty(0, array.dtype)).dtype).view(array.shape)
+        for array, place in zip(parts, _places(packed, parts), strict=True)
+    )
+    return rebuild(arrays, views)
+
+
+def _room(array: np.ndarray) -> int:
+    return -(-array.nbytes // ALIGNMENT) * ALIGNMENT
+
+
+def _places(packed: Any, parts: list[np.ndarray]) -> Iterator[Any]:
+    start = 0
+    for array in parts:
+        yield packed[start : start + array.nbytes]
+        start += _room(array)

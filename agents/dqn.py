@@ -2,8 +2,8 @@
 
 import copy
 import os
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,7 +15,7 @@ from ..memory import Batch, checks
 from ..memory.nest import Nest
 from . import model_file
 from .actions import Actions
-from .devices import GraphedUpdate, Uploader, find_device
+from .devices import find_device, make_runner
 from .fusing import Fused, can_fuse
 from .inputs import Inputs, Transitions
 from .losses import best_action
@@ -24,6 +24,14 @@ from .optimizers import Optimizer
 from .returns import make_returns
 
 Encoder = nn.Module | Callable[[Space], nn.Module] | None
+
+
+class Noises(NamedTuple):
+    """For the three passes of an update. Each is None unless the layers are noisy."""
+
+    target: Any
+    now: Any
+    judge: Any
 
 
 class DQN:
@@ -45,28 +53,27 @@ class DQN:
     ) -> None:
         self.observation_space, self.action_space = observation_space, action_space
         self.config = config = config or AgentConfig()
-        self.device = find_device(device)
-        self.loss = torch.zeros((), device=self.device)  # The mean in the last call of `learn`.
         self._rng = np.random.default_rng(seed)
         self._actions = Actions(action_space)
         self._inputs = Inputs(observation_space, self._actions, config.mask_key)
-        self._upload = Uploader(self.device, config.cuda_pinned)
-        self._returns = make_returns(config, self.device)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(int(self._rng.integers(2**63)))
             is_ready = network is None or isinstance(network, nn.Module)
             encoder: Any = network if is_ready else network(observation_space)  # type: ignore[misc]
             self.online = QNetwork(observation_space, self._actions.count, config, encoder)
+        is_small = can_fuse(self.online, config)  # A CPU is then faster than a GPU.
+        self.device = find_device("cpu" if device == "auto" and is_small else device)
+        self.loss = torch.zeros((), device=self.device)  # The mean in the last call of `learn`.
+        self._returns = make_returns(config, self.device)
         self.online.to(self.device).eval()
         self.target = copy.deepcopy(self.online).requires_grad_(False)
         self._optimizer = Optimizer(
             [p for p in self.online.parameters() if p.requires_grad], config
         )
-        self._update_once: Callable[..., tuple[Tensor, Tensor]] = self._update
-        if config.cuda_graph and self.device.type == "cuda":
-            self._update_once = GraphedUpdate(self._update)
+        weights: list[Tensor] = [*self.online.parameters(), *self.target.parameters()]
+        self._run = make_runner(self.device, config, weights, is_custom=encoder is not None)
         parts = self.online, self.target, self._optimizer, config
-        self._fused = Fused(*parts) if can_fuse(self.online, config, self.device) else None
+        self._fused = Fused(*parts) if is_small and self.device.type == "cpu" else None
 
     # Learning
 
@@ -78,29 +85,34 @@ class DQN:
         if len(batch) % checks.count("updates", updates) or not len(batch):
             raise ValueError(f"a batch of {len(batch)} cannot be split into {updates} equal parts")
         data = self._inputs.transitions(batch)
-        if self._fused:
+        if self._fused and self._fused.can_learn:
             self.loss, errors = self._fused.learn(data, updates)
             return errors
-        results = [
-            self._update_once(part, target_outputs, self._noise(), self._noise(self.config.double))
-            for part, target_outputs in self._with_target_outputs(self._upload(data), updates)
-        ]
-        self.loss = torch.stack([loss for loss, _ in results]).mean()
-        return torch.cat([errors for _, errors in results])
+        noises = tuple(
+            Noises(self._noise(), self._noise(), self._noise(self.config.double))
+            for _ in range(updates)
+        )
+        self.loss, errors = self._run(self._burst, data, noises)
+        return errors
+
+    def _burst(self, data: Transitions, noises: tuple[Noises, ...]) -> tuple[Tensor, Tensor]:
+        parts = zip(data.split(len(noises)), self._targets(data, noises), noises, strict=True)
+        losses, errors = zip(*(self._update(*part) for part in parts), strict=True)
+        return torch.stack(losses).mean(), torch.cat(errors)
 
     def _update(
-        self, batch: Transitions, target_outputs: Tensor, noise: Any, next_noise: Any
+        self, batch: Transitions, target_outputs: Tensor, noise: Noises
     ) -> tuple[Tensor, Tensor]:
         """The learning rule."""
         with torch.no_grad():
             # Double DQN (van Hasselt et al. 2016) lets the online network choose the next action.
             judge = (
-                self.online(batch.next_obs, next_noise) if self.config.double else target_outputs
+                self.online(batch.next_obs, noise.judge) if self.config.double else target_outputs
             )
             next_action = best_action(self._returns.values(judge), batch.next_legal)
             following = _of_action(target_outputs, next_action)
         with self.online.training_mode():
-            now = _of_action(self.online(batch.obs, noise), batch.action)
+            now = _of_action(self.online(batch.obs, noise.now), batch.action)
         losses, errors = self._returns.loss(
             now, following, batch.reward, batch.discount, batch.weight
         )
@@ -109,14 +121,12 @@ class DQN:
         return loss.detach(), errors
 
     @torch.no_grad()
-    def _with_target_outputs(
-        self, data: Transitions, parts: int
-    ) -> list[tuple[Transitions, Tensor]]:
-        """The target network stays the same through a burst, so one pass serves all its parts."""
-        batches = data.split(parts)
-        if self.config.noisy or parts == 1:
-            return [(batch, self.target(batch.next_obs, self._noise())) for batch in batches]
-        return list(zip(batches, self.target(data.next_obs).chunk(parts), strict=True))
+    def _targets(self, data: Transitions, noises: tuple[Noises, ...]) -> Sequence[Tensor]:
+        """The target network stays the same through a burst, so without noise one pass will do."""
+        if not self.config.noisy:
+            return self.target(data.next_obs).chunk(len(noises))
+        parts = zip(data.split(len(noises)), noises, strict=True)
+        return [self.target(batch.next_obs, noise.target) for batch, noise in parts]
 
     @torch.no_grad()
     def update_target(self) -> None:
@@ -125,14 +135,13 @@ class DQN:
         if self._fused and tau == 1:
             return self._fused.copy_to_target()
         for target, online in zip(self.target.tensors, self.online.tensors, strict=True):
-            target.lerp_(online, tau) if tau < 1 and target.is_floating_point() else target.copy_(
-                online
-            )
+            if tau < 1 and target.is_floating_point():
+                target.lerp_(online, tau)
+            else:
+                target.copy_(online)
 
-    def _noise(self, wanted: bool = True, rng: np.random.Generator | None = None) -> Tensor | None:
-        if not (wanted and self.config.noisy):
-            return None
-        return self._upload(self.online.draw_noise(rng or self._rng))
+    def _noise(self, wanted: bool = True, rng: np.random.Generator | None = None) -> Any:
+        return self.online.draw_noise(rng or self._rng) if wanted and self.config.noisy else None
 
     # Acting
 
@@ -169,11 +178,14 @@ class DQN:
         values = self._values(obs, None)
         return values if is_batch else values[0]
 
-    def _values(self, obs: Nest, noise: Tensor | None) -> np.ndarray:
+    def _values(self, obs: Nest, noise: np.ndarray | None) -> np.ndarray:
         if self._fused:
             return self._fused.values(obs)
+        return self._run(self._predict, obs, noise).numpy(force=True)
+
+    def _predict(self, obs: Nest, noise: Tensor | None) -> Tensor:
         with torch.inference_mode():
-            return self._returns.values(self.online(self._upload(obs), noise)).numpy(force=True)
+            return self._returns.values(self.online(obs, noise))
 
     # Files
 

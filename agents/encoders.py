@@ -20,7 +20,7 @@ NATURE_CNN = ((32, 8, 4), (64, 4, 2), (64, 3, 1))  # Channels, kernel, stride (M
 GRID_CNN = ((16, 3, 1),)  # MinAtar's (Young and Tian 2019).
 SMALLEST_GRID, SMALLEST_IMAGE = 5, 36
 MOST_FEATURES = 8192
-Convolutions = tuple[tuple[int, int, int], ...]
+Layers = tuple[tuple[int, int, int], ...]
 
 
 def leaf_spaces(space: Space) -> Nest:
@@ -154,9 +154,9 @@ def same_padding(side: int, kernel: int, stride: int) -> int:
     return max(0, (math.ceil(side / stride) - 1) * stride + kernel - side)
 
 
-def default_convolutions(size: tuple[int, ...]) -> Convolutions:
+def default_convolutions(size: tuple[int, ...]) -> Layers:
     """The usual ones, and then as many halvings as a large image needs."""
-    layers: Convolutions = NATURE_CNN if min(size) >= SMALLEST_IMAGE else GRID_CNN
+    layers: Layers = NATURE_CNN if min(size) >= SMALLEST_IMAGE else GRID_CNN
     while True:
         sides = size
         for _, kernel, stride in layers:

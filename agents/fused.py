@@ -12,13 +12,31 @@ from typing import Any
 
 import numpy as np
 
+from ..configs import AgentConfig
 from ..memory.compiled import kernel, vectorized
 from .convolving import add_for_weights, multiply_patches
-from .shortcuts import flat_rmsprop
+from .fused_optimizers import adam, rmsprop
 from .tiles import COLUMNS, ROWS, address, tile
 
-ZERO, ONE = np.float32(0), np.float32(1)
+ZERO = np.float32(0)
+# Positions in `settings`. Numba takes an array much faster than a named tuple.
 RATE, EPS, NORM_LIMIT, THRESHOLD, LOSS_FACTOR, DOUBLE, IS_ADAM, DECAY, EPS_INSIDE = range(9)
+
+
+def settings_of(config: AgentConfig) -> np.ndarray:
+    is_squared = config.loss == "squared"
+    named = {
+        RATE: config.learning_rate,
+        EPS: config.optimizer_eps,
+        NORM_LIMIT: config.max_grad_norm or np.inf,
+        THRESHOLD: np.inf if is_squared else config.huber_threshold,
+        LOSS_FACTOR: 2 if is_squared else 1,
+        DOUBLE: config.double,
+        IS_ADAM: config.optimizer == "adam",
+        DECAY: config.rmsprop_decay,
+        EPS_INSIDE: config.optimizer == "rmsprop",
+    }
+    return np.array([named[position] for position in range(len(named))], float)
 
 
 @vectorized
@@ -123,26 +141,11 @@ def _optimize(state: np.ndarray, gradient: np.ndarray, step: float, settings: np
     for i in range(len(gradient)):
         square_sum += gradient[i] * gradient[i]
     scale = np.float32(min(1.0, settings[NORM_LIMIT] / (np.sqrt(square_sum) + 1e-6)))
+    own, rate, eps = (state[0], state[2], state[3]), settings[RATE], settings[EPS]
     if settings[IS_ADAM]:
-        _adam(state, gradient, scale, step, settings)
+        adam(own, gradient, scale, rate, eps, step)
     else:
-        numbers = settings[RATE], settings[DECAY], settings[EPS], settings[EPS_INSIDE] > 0
-        flat_rmsprop(state[0], gradient, state[2], state[3], np.float64(scale), *numbers)
-
-
-@vectorized
-def _adam(
-    state: np.ndarray, gradient: np.ndarray, scale: Any, step: float, settings: np.ndarray
-) -> None:
-    weights, means, squares = state[0], state[2], state[3]
-    rate, eps = np.float32(settings[RATE] / (1 - 0.9**step)), np.float32(settings[EPS])
-    correction = np.float32(1 / np.sqrt(1 - 0.999**step))
-    for i in range(len(gradient)):
-        slope = gradient[i] * scale
-        mean = means[i] + np.float32(0.1) * (slope - means[i])
-        square = np.float32(0.999) * squares[i] + np.float32(0.001) * slope * slope
-        weights[i] -= rate * mean / (np.sqrt(square) * correction + eps)
-        means[i], squares[i] = mean, square
+        rmsprop(own, gradient, scale, rate, settings[DECAY], eps, settings[EPS_INSIDE] > 0)
 
 
 @kernel

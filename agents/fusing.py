@@ -7,10 +7,10 @@ import numpy as np
 import torch
 
 from ..configs import AgentConfig
-from ..memory.nest import Nest
+from ..memory.nest import Nest, map_leaves
 from . import fused
 from .convolutions import grid_plan
-from .devices import Uploader
+from .devices import as_tensor
 from .encoders import Custom, Flat, Image
 from .inputs import Transitions
 from .networks import QNetwork
@@ -20,12 +20,11 @@ from .tiles import COLUMNS, PANEL
 MOST_WEIGHTS, WIDEST = 2**19, 2048  # Past these, torch's threads and caching win.
 
 
-def can_fuse(network: QNetwork, config: AgentConfig, device: torch.device) -> bool:
+def can_fuse(network: QNetwork, config: AgentConfig) -> bool:
     shapes = [parameter.shape for parameter in network.parameters()]
     encoder = network.encoder
     has_no_weights = not (isinstance(encoder, Custom) or list(encoder.parameters()))
     return all([
-        device.type == "cpu",
         config.fused and config.distribution == "none" and config.loss != "clipped",
         not (config.dueling or config.noisy or config.layer_norm or config.shared_bias),
         has_no_weights or _is_plain_grid(encoder, config),
@@ -38,7 +37,7 @@ def _is_plain_grid(encoder: Any, config: AgentConfig) -> bool:
     if not isinstance(encoder, Image) or encoder.is_picture or len(encoder.layers) > 1:
         return False
     is_plain = not (config.same_padding or config.bfloat16) and config.encoder_grad_scale == 1
-    return is_plain and encoder.layers[0].out_channels % PANEL == 0
+    return is_plain and len(next(encoder.parameters())) % PANEL == 0
 
 
 class Fused:
@@ -49,28 +48,22 @@ class Fused:
     ) -> None:
         encoder: Any = online.encoder
         self._encoder, self._optimizer = encoder, optimizer
-        self._upload = Uploader(torch.device("cpu"), pinned=False)
         self._grid = (
-            grid_plan(*encoder.layers, encoder.size) if isinstance(encoder, Image) else None
+            grid_plan(encoder.layers[0], encoder.size) if isinstance(encoder, Image) else None
         )
         self._groups: list[Any] = [list(network.parameters()) for network in (online, target)]
         self._groups += [optimizer.means, optimizer.squares]
         matrices = [tensor for tensor in self._groups[0] if tensor.ndim == 2]
         self._widths = np.array([matrices[0].shape[1], *map(len, matrices)])
         self._units = np.zeros((len(self._widths), self._widths.max()), np.float32)
-        is_squared = config.loss == "squared"
-        self._settings = np.array([
-            config.learning_rate, config.optimizer_eps, config.max_grad_norm or math.inf,
-            math.inf if is_squared else config.huber_threshold, 1 + is_squared, config.double,
-            config.optimizer == "adam", config.rmsprop_decay, config.optimizer == "rmsprop",
-        ])  # fmt: skip
+        self._settings = fused.settings_of(config)
         self._is_identity = isinstance(self._encoder, Flat) and not self._encoder.pixels
         self._buffers: dict[int, list[np.ndarray]] = {}
         self._share()
 
     def _share(self) -> None:
         sizes = [tensor.numel() for tensor in self._groups[0]]
-        flat = torch.empty(4, sum(sizes))
+        flat = torch.empty(4, sum(sizes), dtype=torch.float32, device="cpu")
         for tensors, row in zip(self._groups, flat, strict=True):
             for tensor, place in zip(tensors, row.split(sizes), strict=True):
                 tensor.data = _shaped(place, tensor).copy_(tensor.data)
@@ -88,7 +81,12 @@ class Fused:
             return self._encoder.grid_rows(obs)
         if self._is_identity:
             return np.array(obs.reshape(len(obs), -1), np.float32, order="C")
-        return np.array(self._encoder(self._upload(obs)).numpy(), np.float32, order="C")
+        return np.array(self._encoder(map_leaves(as_tensor, obs)).numpy(), np.float32, order="C")
+
+    @property
+    def can_learn(self) -> bool:
+        """Only torch leaves frozen layers alone."""
+        return all(parameter.requires_grad for parameter in self._groups[0])
 
     def copy_to_target(self) -> None:
         self._state[1] = self._state[0]
@@ -124,9 +122,7 @@ class Fused:
                 (size, _padded(widest)),
                 (widest, _padded(widest)),
             )
-            self._buffers = {
-                size: [torch.zeros(s).numpy() for s in (*shapes, self._array.shape[1:])]
-            }
+            self._buffers = {size: [_zeros(shape) for shape in (*shapes, self._array.shape[1:])]}
         return self._buffers[size]
 
 
@@ -134,6 +130,10 @@ def _shaped(place: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     if like.ndim < 4:
         return place.view_as(like)
     return place.view(like.permute(2, 3, 1, 0).shape).permute(3, 2, 0, 1)  # A row for each term.
+
+
+def _zeros(shape: tuple[int, ...]) -> np.ndarray:
+    return torch.zeros(shape, dtype=torch.float32, device="cpu").numpy()  # From a cache line on.
 
 
 def _padded(columns: int) -> int:

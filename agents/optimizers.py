@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..configs import AgentConfig
-from . import shortcuts
+from .fused_optimizers import rmsprop_on_tensors
 
 
 class Optimizer:
@@ -35,7 +35,7 @@ class Optimizer:
             return adam(parameters, gradients, self.means, self.squares, self.steps, rate, eps)
         state = parameters, gradients, self.means, self.squares
         settings = rate, config.rmsprop_decay, eps, config.optimizer == "rmsprop"
-        if not (config.fused and shortcuts.rmsprop(state, *settings)):
+        if not (config.fused and rmsprop_on_tensors(state, *settings)):
             rmsprop(*state, *settings)
 
 

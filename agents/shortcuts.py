@@ -1,4 +1,4 @@
-"""Faster ways to do three things on a CPU. Each gives what plain torch lines give."""
+"""Faster ways to do two things on a CPU. Each gives what the plain torch line beside it gives."""
 
 import math
 from pathlib import Path
@@ -12,7 +12,6 @@ from torch.nn import functional as F
 from ..memory.compiled import kernel
 
 SMALLEST_ONEDNN_PRODUCT = 3_000_000  # Multiplications. A call costs 25 microseconds to set up.
-Array = np.ndarray
 
 
 def may_bypass_torch(x: Tensor) -> bool:
@@ -37,7 +36,7 @@ def channels_last_pixels(image: Tensor, offset: float, scale: float) -> Tensor:
 
 
 @kernel
-def _interleave(planes: Array, out: Array, offset: float, factor: float) -> None:
+def _interleave(planes: np.ndarray, out: np.ndarray, offset: float, factor: float) -> None:
     """Torch takes twenty times as long over a stack of four frames."""
     shift, scale = np.float32(offset), np.float32(factor)
     for i in range(len(planes)):
@@ -45,37 +44,6 @@ def _interleave(planes: Array, out: Array, offset: float, factor: float) -> None
         for pixel in range(planes.shape[2]):
             for frame in range(4):
                 target[4 * pixel + frame] = (np.float32(source[frame, pixel]) - shift) * scale
-
-
-def rmsprop(state: Any, rate: float, decay: float, eps: float, inside: bool) -> bool:
-    """`optimizers.rmsprop` in one pass instead of eight. False if torch has to do it."""
-    groups = list(zip(*state, strict=True))
-    for group in groups:
-        # The last was made by zeros_like, so it has no gaps, and nor has one with its strides.
-        if {(t.is_cpu, t.dtype, t.shape, t.stride()) for t in group} != {
-            (True, torch.float32, group[-1].shape, group[-1].stride())
-        }:
-            return False
-    for group in groups:
-        arrays = (tensor.detach().numpy().ravel("K") for tensor in group)
-        flat_rmsprop(*arrays, 1.0, rate, decay, eps, inside)
-    return True
-
-
-@kernel
-def flat_rmsprop(
-    weights: Array, gradient: Array, means: Array, squares: Array,
-    scale: float, rate: float, decay: float, eps: float, eps_inside_root: bool,
-) -> None:  # fmt: skip
-    single = np.float32
-    inside, outside = single(eps * eps_inside_root), single(eps * (not eps_inside_root))
-    for i in range(len(weights)):
-        slope = gradient[i] * single(scale)
-        mean = means[i] + single(1 - decay) * (slope - means[i])
-        square = single(decay) * squares[i] + single(1 - decay) * slope * slope
-        variance = max(square - mean * mean, single(1e-37))
-        weights[i] -= single(rate) * slope / (np.sqrt(variance + inside) + outside)
-        means[i], squares[i] = mean, square
 
 
 def _onednn_is_faster() -> bool:

@@ -23,14 +23,18 @@ def _tensors(agent: DQN) -> dict[str, Tensor]:
 
 
 def state_of(agent: DQN) -> tuple[bytes, Any]:
-    """Its tensors as safetensors, with torch's generator for dropout, and its own generator."""
+    """Its tensors as safetensors, with torch's generators for dropout, and its own generator."""
     tensors = _tensors(agent) | {"torch_generator": torch.get_rng_state()}
+    if agent.device.type == "cuda":
+        tensors["cuda_generator"] = torch.cuda.get_rng_state(agent.device)
     return to_bytes(tensors), agent._rng.bit_generator.state
 
 
 def restore(agent: DQN, tensors: bytes, generator: Any) -> None:
     saved, own = safetensors.torch.load(tensors), _tensors(agent)
     torch.set_rng_state(saved.pop("torch_generator"))
+    if (on_gpu := saved.pop("cuda_generator", None)) is not None and agent.device.type == "cuda":
+        torch.cuda.set_rng_state(on_gpu, agent.device)
     if {k: t.shape for k, t in saved.items()} != {k: t.shape for k, t in own.items()}:
         raise ValueError("its weights belong to another network")
     for name, tensor in own.items():

@@ -3,16 +3,18 @@
     python benchmarks/training_race.py [--rounds 2] [--device cuda]
 
 The two take turns, each run in a fresh process. Stable-Baselines3 is tried with one thread and
-with all, and its better figure counts.
+with all, and its better figure counts. On a GPU only Pong is raced, by each of our three paths.
 """
 
 import argparse
+import dataclasses
 import multiprocessing
 import statistics
 import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import machine
@@ -31,11 +33,10 @@ PONG = {"learning_starts": 1_000, "epsilon_steps": 1, "capacity": 10_000, "steps
 PONG_WARM_UP, PONG_STEPS = 1_200, 1_200
 
 
-def ours_whole(config: Config) -> tuple[float, int]:
+def ours_whole() -> tuple[float, int]:
     with tempfile.TemporaryDirectory() as out:
-        summary = train(
-            preset="sb3-cartpole", out=out, eval_episodes=0, quiet=True, device=config.device
-        ).summary
+        settings = {"out": out, "eval_episodes": 0, "quiet": True, "device": "cpu"}
+        summary = train(preset="sb3-cartpole", **settings).summary
     return summary["train_seconds"], summary["updates"]
 
 
@@ -51,6 +52,7 @@ def theirs_learning(config: Config, threads: int) -> tuple[float, int]:
     model = peer.make_model(config).learn(PONG_WARM_UP)
     start, updates = time.perf_counter(), model._n_updates
     model.learn(PONG_STEPS, reset_num_timesteps=False)
+    next(model.q_net.parameters()).sum().item()  # Waits for a GPU.
     return time.perf_counter() - start, model._n_updates - updates
 
 
@@ -59,8 +61,8 @@ def ours_learning(config: Config) -> tuple[float, int]:
     return figures["all"], int(figures["updates"])
 
 
-def split(config: Config, warm_up: int, steps: int) -> dict[str, float]:
-    """Seconds in each part of the real loop."""
+def split(config: Config, warm_up: int, steps: int, wait: bool = False) -> dict[str, float]:
+    """Seconds in each part of the real loop. A GPU only queues its work, unless told to `wait`."""
     trainer, seconds = Trainer(config, None, None, new_memory(config)), defaultdict(float)
 
     def timed(owner: Any, method: str, part: str) -> None:
@@ -69,6 +71,8 @@ def split(config: Config, warm_up: int, steps: int) -> dict[str, float]:
         def call(*arguments: Any, **options: Any) -> Any:
             start = time.perf_counter()
             result = function(*arguments, **options)
+            if wait and part == "learning":
+                torch.cuda.synchronize()
             seconds[part] += time.perf_counter() - start
             return result
 
@@ -94,31 +98,29 @@ def split(config: Config, warm_up: int, steps: int) -> dict[str, float]:
             trainer.counters.updates - updates,
         )
         seconds["capture"] -= seconds["env"]
-        seconds["floor"] = operations(trainer) / product_rate()
+        seconds["floor"] = operations(trainer) / product_rate(config.device)
     return seconds
 
 
 def operations(trainer: Trainer) -> int:
     """In the matrix products and convolutions of one update, as torch counts them."""
     spaces = trainer.agent.observation_space, trainer.agent.action_space
-    agent = DQN(*spaces, Config(**vars(trainer.config) | {"fused": False}))
+    agent = DQN(*spaces, dataclasses.replace(trainer.config, fused=False))
     shortcuts.USE_ONEDNN = False  # The counter does not know that kernel.
     with FlopCounterMode(display=False) as counter:
         agent.learn(trainer.memory.sample(trainer.config.batch_size))
     return counter.get_total_flops()
 
 
-def product_rate() -> float:
-    """The most operations a second that either of torch's CPU libraries reaches."""
-    best = 0.0
-    for product in (
-        (torch.mm, shortcuts._onednn) if torch.backends.mkldnn.is_available() else (torch.mm,)
-    ):
-        a = torch.randn(768, 768)
+def product_rate(device: str) -> float:
+    """The most operations a second that any of torch's libraries reaches, in float32."""
+    best, a = 0.0, torch.randn((768, 768) if device == "cpu" else (4096, 4096), device=device)
+    has_onednn = device == "cpu" and torch.backends.mkldnn.is_available()
+    for product in [torch.mm, *[shortcuts._onednn] * has_onednn]:
         for _ in range(20):
             start = time.perf_counter()
-            product(a, a)
-            best = max(best, 2 * 768**3 / (time.perf_counter() - start))
+            product(a, a)[0, 0].item()
+            best = max(best, 2 * len(a) ** 3 / (time.perf_counter() - start))
     return best
 
 
@@ -127,31 +129,33 @@ def fresh(function: Callable[..., Any], *arguments: Any) -> Any:
         return pool.apply(function, arguments)
 
 
-def race(name: str, config: Config, ours: Any, theirs: Any, steps: int, rounds: int) -> None:
+def race(name: str, ours: dict[str, Any], theirs: Any, steps: int, rounds: int) -> None:
+    peers = {f"Stable-Baselines3, threads {n}": partial(theirs, n) for n in {1, usable_cores()}}
     runs = defaultdict(list)
     for _ in range(rounds):
-        runs["Relive"].append(fresh(ours, config))
-        for threads in sorted({1, usable_cores()}):
-            runs[f"Stable-Baselines3, threads {threads}"].append(fresh(theirs, config, threads))
+        for who, function in (ours | peers).items():
+            runs[who].append(fresh(function))
     means = {
         who: statistics.fmean(seconds for seconds, _ in results) for who, results in runs.items()
     }
     for who, results in runs.items():
-        each = ", ".join(f"{seconds:.1f}" for seconds, _ in results)
+        each = ", ".join(f"{seconds:.3g}" for seconds, _ in results)
         print(
             f"{name}: {who}: {each} s for {results[0][1]:,} updates, "
             f"{steps / means[who]:,.0f} steps a second"
         )
-    ours_mean = means.pop("Relive")
-    print(f"{name}: {min(means.values()) / ours_mean:.2f}x as fast\n", flush=True)
+    ratio = min(means[who] for who in peers) / means["Relive"]
+    print(f"{name}: {ratio:.2f}x as fast\n", flush=True)
 
 
 def print_splits(device: str) -> None:
-    images = {"device": device, "threads": usable_cores()}
+    small = {"device": device, "threads": 1, "cuda_graph": True}
+    images = small | {"threads": usable_cores()} if device == "cpu" else small
     cases = {
-        "sb3-cartpole": (load("sb3-cartpole", device=device, threads=1), 8_192, 8_192),
+        "sb3-cartpole": (load("sb3-cartpole", **small), 8_192, 8_192),
         "sb3-atari": (load("sb3-atari", **PONG, **images), PONG_WARM_UP, 800),
         "der": (load("der", **images), 1_700, 400),
+        "minatar": (load("minatar", **small, epsilon_steps=1, epsilon_delay=0), 5_100, 2_000),
         "pong-fast": (
             load("pong-fast", **images, learning_starts=1_000, epsilon_steps=1),
             1_400,
@@ -163,7 +167,7 @@ def print_splits(device: str) -> None:
         f"| Preset | µs a step | {' | '.join(parts)} | Update, ms | Its floor, ms |\n{'|---' * 9}|"
     )
     for name, (config, warm_up, steps) in cases.items():
-        took = fresh(split, config, warm_up, steps)
+        took = fresh(split, config, warm_up, steps, device != "cpu")
         shares = " | ".join(f"{took[part] / took['all']:.0%}" for part in parts)
         update = f"{took['learning'] / took['updates'] * 1e3:.3g} | {took['floor'] * 1e3:.2g}"
         print(f"| `{name}` | {took['all'] / steps * 1e6:,.0f} | {shares} | {update} |", flush=True)
@@ -177,21 +181,20 @@ def main() -> None:
     if arguments.device != "cpu" and not torch.cuda.is_available():
         return print("Skipped: there is no GPU.")
     print(machine.describe("torch", "stable-baselines3"))
-    cartpole = load("sb3-cartpole", device=arguments.device)
-    pong = load("sb3-atari", **PONG, device=arguments.device, threads=usable_cores())
     print_splits(arguments.device)
-    race("sb3-cartpole", cartpole, ours_whole, theirs_whole, cartpole.steps, arguments.rounds)
-    race("sb3-atari", pong, ours_learning, theirs_learning, PONG_STEPS, arguments.rounds)
-    if arguments.device != "cpu":
-        pong = Config(**vars(pong) | {"cuda_pinned": True, "cuda_graph": True})
-        race(
-            "sb3-atari, pinned and graphed",
-            pong,
-            ours_learning,
-            theirs_learning,
-            PONG_STEPS,
-            arguments.rounds,
-        )
+    pong = load(
+        "sb3-atari", **PONG, device=arguments.device, threads=usable_cores(), cuda_graph=True
+    )
+    ours = {"Relive": partial(ours_learning, pong)}
+    if arguments.device == "cpu":
+        cartpole = load("sb3-cartpole", device="cpu")
+        theirs = partial(theirs_whole, cartpole)
+        race("sb3-cartpole", {"Relive": ours_whole}, theirs, cartpole.steps, arguments.rounds)
+    else:
+        for name, pinned in (("Relive, pinned only", True), ("Relive, plain", False)):
+            slower = dataclasses.replace(pong, cuda_graph=False, cuda_pinned=pinned)
+            ours[name] = partial(ours_learning, slower)
+    race("sb3-atari", ours, partial(theirs_learning, pong), PONG_STEPS, arguments.rounds)
 
 
 if __name__ == "__main__":

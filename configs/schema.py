@@ -16,7 +16,7 @@ class RunConfig(Settings):
     steps: int = setting(100_000, "steps to train for; no schedule is rescaled", 1)
     seed: int = setting(0, "seeds the envs, the memory and the agent")
     out: str = setting("", "the run's folder; by default a new one under runs/")
-    device: str = setting("auto", "auto, cpu, cuda or cuda:N")
+    device: str = setting("auto", "cpu, cuda, cuda:N, or auto for a GPU where it helps")
     threads: int = setting(0, "CPU threads; 0 takes one for vectors, up to 8 for images", 0, 1024)
     checkpoint_every: int = setting(0, "steps between checkpoints; 0 spends 1% of the time on them")
     log_every: int = setting(1_000, "steps between lines of loss, epsilon and mean maximum Q", 1)
@@ -112,10 +112,14 @@ class AgentConfig(Settings):
     shared_bias: bool = setting(False, "one output bias for all actions (Double DQN)")
     encoder_grad_scale: float = setting(1.0, "scales the gradient entering the convolutions")
     mask_key: str = setting("action_mask", "where obs or info holds legal actions; '' ignores it")
-    fused: bool = setting(True, "use our compiled convolutions and small networks, on a CPU")
+    fused: bool = setting(
+        True, "on a CPU, use our compiled convolutions, RMSprop and small networks"
+    )
     bfloat16: bool = setting(False, "run convolutions in bfloat16, faster on some processors")
-    cuda_pinned: bool = setting(False, "untested: upload batches while the GPU learns")
-    cuda_graph: bool = setting(False, "untested: run each update as a CUDA graph")
+    cuda_pinned: bool = setting(
+        False, "untested: send batches from pinned memory while the GPU learns"
+    )
+    cuda_graph: bool = setting(False, "untested: that, and act and learn by CUDA graphs")
 
     def __post_init__(self) -> None:
         super().__post_init__()

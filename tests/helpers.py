@@ -3,9 +3,11 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import torch
 from gymnasium.vector import VectorEnv
 
 from relive.memory import ReplayMemory
+from relive.training import train
 from relive.wrappers import capture
 
 TESTS = Path(__file__).parent
@@ -16,6 +18,10 @@ QUICK = {
     "steps": 400, "num_envs": 2, "learning_starts": 50, "batch_size": 8, "hidden": [16],
     "log_every": 100, "validate_every": 200, "validation_episodes": 2, "eval_episodes": 2,
     "held_out_states": 8, "eval_max_steps": 40, "target_every": 50, "epsilon_steps": 200,
+}  # fmt: skip
+EVERYTHING = {
+    "double": True, "dueling": True, "noisy": True, "layer_norm": True, "prioritized": True,
+    "distribution": "categorical", "beta_steps": 400, "target_tau": 0.5, "frame_stack": 3,
 }  # fmt: skip
 
 
@@ -53,6 +59,17 @@ def rows(memory):
     batch = memory.transitions()
     columns = batch.obs, batch.reward, batch.next_obs, batch.discount
     return list(zip(*(column.tolist() for column in columns), strict=True))
+
+
+def in_legs(env, settings, ends):
+    """Each leg but the first resumes the one before."""
+    for end in ends:
+        result = train(env, **settings | {"steps": end}, out="legs", resume=True)
+    return result
+
+
+def with_dropout(space):
+    return torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Dropout())
 
 
 def metrics(folder):

@@ -12,15 +12,17 @@ from gymnasium import spaces
 from helpers import filled
 from naive import stacked
 
-from relive.agents import DQN, schedules, shortcuts
+from relive.agents import DQN, devices, schedules, shortcuts
 from relive.agents.encoders import image_axes
 from relive.configs import AgentConfig, Config, load
 from relive.memory import ReplayMemory
+from relive.memory.nest import map_leaves
 from relive.wrappers import capture
 
 BOX, THREE = spaces.Box(-1, 1, (1,)), spaces.Discrete(3)
 STATE = np.zeros(1, np.float32)
 both_paths = pytest.mark.parametrize("fused", [True, False])
+MIXED = spaces.Dict(a=spaces.Box(-1, 1, (3,), np.float64), b=spaces.Discrete(4))
 
 
 def with_values(online, target=None, **settings):
@@ -152,11 +154,21 @@ def test_the_quantile_head_learns_a_known_distribution():
         {},
         {"double": True, "loss": "squared", "hidden": (33, 7, 65), "max_grad_norm": 0.1},
         {"hidden": (), "huber_threshold": 0.3, "optimizer_eps": 1e-3},
+        {"optimizer": "rmsprop", "optimizer_eps": 1e-3, "convolutions": [(32, 2, 2)]},
+        {"optimizer": "torch-rmsprop", "optimizer_eps": 0.01, "max_grad_norm": 0.1},
     ],
 )
-@pytest.mark.parametrize("size", [1, 50])
-def test_the_fused_burst_makes_the_same_updates_as_torch(settings, size):
-    space = spaces.Dict(a=spaces.Box(-1, 1, (3,), np.float64), b=spaces.Discrete(4))
+@pytest.mark.parametrize(
+    ("space", "size"),
+    [
+        (MIXED, 1),
+        (MIXED, 50),
+        (spaces.Box(0, 1, (6, 7, 3), bool), 9),
+        (spaces.Box(0, 255, (2, 5, 8), np.uint8), 2),
+    ],
+)
+def test_the_fused_burst_makes_the_same_updates_as_torch(settings, space, size):
+    settings = {"optimizer_eps": 1e-5} | settings  # Or Adam magnifies the rounding of a zero.
     memory = filled(Drift(space, 9), 90, n_step=2, prioritized=True)
     fused, plain = (
         DQN(space, THREE, AgentConfig(fused=f, **settings), seed=0) for f in (True, False)
@@ -177,14 +189,22 @@ def test_the_fused_burst_makes_the_same_updates_as_torch(settings, size):
     np.testing.assert_allclose(fused.values(batch.obs), plain.values(batch.obs), atol=1e-4)
 
 
-def test_a_burst_equals_its_updates_one_by_one():
-    memory, config = filled(Drift(BOX, 9), 50), AgentConfig(dueling=True, double=True)
+@pytest.mark.parametrize("noisy", [False, True])
+def test_a_burst_equals_its_updates_one_by_one(noisy):
+    memory, config = filled(Drift(BOX, 9), 50), AgentConfig(dueling=True, double=True, noisy=noisy)
     (together, apart), batch = (
         (DQN(BOX, THREE, config, seed=0) for _ in range(2)),
         memory.sample(24),
     )
     errors = [apart.learn(part) for part in thirds(batch)]
     torch.testing.assert_close(together.learn(batch, 3), torch.cat(errors))
+
+
+def test_arrays_come_out_of_a_packet_as_they_went_in():
+    odd = np.arange(12.0).reshape(3, 4)[::-1].T
+    arrays = ({"a": odd, "b": None, "c": odd > 5}, (np.ones((2, 0), np.int16), np.arange(3)))
+    wanted = map_leaves(lambda array: torch.tensor(array.copy()), arrays)
+    torch.testing.assert_close(devices.unpack(devices.pack(arrays, pinned=False), arrays), wanted)
 
 
 def test_shortcuts_give_what_torch_gives(monkeypatch):
@@ -338,6 +358,28 @@ def test_schedules():
     assert epsilons([49, 50], learning_starts=50) == pytest.approx([1, 0.6])
     config = Config(learning_starts=100, beta_steps=300)
     assert [schedules.beta(config, step) for step in (0, 200, 999)] == pytest.approx([0.4, 0.7, 1])
+
+
+@pytest.mark.parametrize("space", [BOX, spaces.Box(0, 1, (6, 6, 2), bool)])
+def test_a_frozen_layer_stays_as_it_is(space):
+    agent = DQN(space, THREE, seed=0)
+    next(agent.online.parameters()).requires_grad_(False)
+    agent.learn(filled(Drift(space, 9), 20).sample(9))
+    same = map(torch.equal, agent.online.parameters(), agent.target.parameters())
+    assert agent._fused and list(same) == [True] + [False] * (len(agent.online.tensors) - 1)
+
+
+def test_a_fused_agent_ignores_torchs_default_dtype():
+    batch = filled(Drift(BOX, 9), 20).sample(9)
+    torch.set_default_dtype(torch.float64)
+    try:
+        agent, plain = DQN(BOX, THREE, seed=0), DQN(BOX, THREE, AgentConfig(fused=False), seed=0)
+        errors = agent.learn(batch)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    values = plain.online.float()(torch.from_numpy(batch.obs))[range(9), batch.action]
+    wanted = batch.reward + batch.discount * plain.values(batch.next_obs).max(axis=1)
+    np.testing.assert_allclose(errors, wanted - values.detach().numpy(), atol=1e-5)
 
 
 def test_a_fused_agent_follows_its_tensors_when_they_move():

@@ -12,7 +12,19 @@ import numpy as np
 import pytest
 import torch
 from envs import Faulty, Masked
-from helpers import FIXTURES, QUICK, TESTS, TRAIN, assert_same_run, flags, metrics, summary
+from helpers import (
+    EVERYTHING,
+    FIXTURES,
+    QUICK,
+    TESTS,
+    TRAIN,
+    assert_same_run,
+    flags,
+    in_legs,
+    metrics,
+    summary,
+    with_dropout,
+)
 
 from relive.agents import DQN
 from relive.configs import ConfigError
@@ -20,22 +32,6 @@ from relive.memory import ReplayMemory
 from relive.training import folder, player, train
 from relive.training.errors import RunError
 from relive.training.studies import scores
-
-EVERYTHING = {
-    "double": True, "dueling": True, "noisy": True, "layer_norm": True, "prioritized": True,
-    "distribution": "categorical", "beta_steps": 400, "target_tau": 0.5, "frame_stack": 3,
-}  # fmt: skip
-
-
-def in_legs(env, settings, ends):
-    """Each leg but the first resumes the one before."""
-    for end in ends:
-        result = train(env, **settings | {"steps": end}, out="legs", resume=True)
-    return result
-
-
-def with_dropout(space):
-    return torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Dropout())
 
 
 @pytest.mark.parametrize(

@@ -38,12 +38,29 @@ def torch_settings(threads: int, seed: int) -> Iterator[None]:
     # the system for fresh pages for each batch and gradient, which can double an update's time.
     torch.empty(31 * 2**20, dtype=torch.uint8)
     try:
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(seed)
+        with _repeatable(seed):
             yield
     finally:
         on_every_thread(lambda: torch.set_flush_denormal(was_flushing))
         torch.set_num_threads(was_threads)
+
+
+@contextmanager
+def _repeatable(seed: int) -> Iterator[None]:
+    import torch
+
+    cudnn = torch.backends.cudnn
+    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    was = cudnn.deterministic, cudnn.benchmark
+    cudnn.deterministic, cudnn.benchmark = True, False
+    try:
+        with torch.random.fork_rng(devices=gpus):
+            torch.default_generator.manual_seed(seed)
+            for gpu in gpus:
+                torch.cuda.default_generators[gpu].manual_seed(seed)
+            yield
+    finally:
+        cudnn.deterministic, cudnn.benchmark = was
 
 
 class StopRequests:

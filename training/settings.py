@@ -13,7 +13,7 @@ from .folder import read_config, read_summary
 # These change neither what is learned nor any line that is already logged.
 FREE_ON_RESUME = (
     "steps", "out", "device", "threads", "checkpoint_every", "tensorboard", "eval_episodes",
-    "stop_early",
+    "stop_early", "cuda_pinned", "cuda_graph",
 )  # fmt: skip
 MOVABLE = ("env", "network", "wrappers", "preload")  # Their files may lie in another folder now.
 
