@@ -112,6 +112,7 @@ def test_unfinished_runs_count_in_no_mean():
         pytest.approx(0.75),
         27.9,
     )
+    assert tables.results([row(seconds=60.0), row(seed=1, seconds=120.0)]).lines[0][-1] == 1.5
     assert made["aggregates"].lines[0][2:7] == (1, 2, 0.75, 0.5, 1)
 
 

@@ -59,9 +59,10 @@ def results(rows: list[Row]) -> Table:
         each = ", ".join(f"{run.seed}: {_score_or_status(run)}" for run in runs)
         theirs = published.figure(protocol, env, steps) or (None, "nothing published matches")
         normalised = None if mean is None else published.human_normalised(env, mean)
-        lines.append(
-            (env, protocol, steps, KINDS.get(runs[0].kind), each, mean, normalised, *theirs)
-        )
+        seconds = [run.seconds for run in runs if run.seconds is not None]
+        minutes = round(statistics.fmean(seconds) / 60, 1) if seconds else None
+        kind = KINDS.get(runs[0].kind)
+        lines.append((env, protocol, steps, kind, each, mean, normalised, *theirs, minutes))
     columns = (
         "Env",
         "Protocol",
@@ -72,6 +73,7 @@ def results(rows: list[Row]) -> Table:
         "Human-normalised",
         "Published",
         "Source",
+        "Minutes a run",
     )
     note = (
         "A published figure is shown only for the same env and number of steps, and an unchanged "
