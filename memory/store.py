@@ -79,8 +79,8 @@ class Store:
         return self.rows.written_slots * self.row_bytes + self.frames.nbytes + self._staging.nbytes
 
     def last_key(self, stream: Hashable) -> int:
-        key, rows = self.last_keys.get(stream, NONE), self.rows
-        return key if rows.keys.item(key % rows.capacity) == key else NONE
+        key = self.last_keys.get(stream, NONE)
+        return key if self.rows.holds(key) else NONE
 
     def write_one(
         self, arrays: list[np.ndarray], outcome: tuple[float, bool, bool], stream: Hashable

@@ -42,12 +42,8 @@ def is_atari(env_id: str) -> bool:
     return (spec is None or "ale_py" in str(spec.entry_point)) and find_rom(env_id) is not None
 
 
-def make_vector(
-    config: Config, factory: Factory, count: int, max_steps: int, threads: int
-) -> VectorEnv:
-    """Without autoreset, or with the kind that a masked reset cancels."""
-    if factory is None and is_atari(config.env):
-        return _atari(config, None, count, max_steps, threads)
+def _make_vector(config: Config, factory: Factory, count: int, max_steps: int) -> VectorEnv:
+    """Without autoreset: the player gives each episode its seed."""
     makers = [functools.partial(make_env, config, factory, max_steps)] * count
     if config.async_envs:
         return _Workers(makers, context="spawn", autoreset_mode=AutoresetMode.DISABLED)
@@ -59,7 +55,7 @@ def make_captured(
 ) -> Any:
     if factory is None and is_atari(config.env):
         return _atari(config, memory, count, max_steps, threads)
-    env = make_vector(config, factory, count, max_steps, threads)
+    env = _make_vector(config, factory, count, max_steps)
     try:
         has_mask = config.mask_key and config.mask_key in env.reset(seed=0)[1]
         clip = functools.partial(for_learning, clip_rewards=True, life_loss_terminal=False)
@@ -75,9 +71,7 @@ def make_captured(
         raise
 
 
-def _atari(
-    config: Config, memory: ReplayMemory | None, count: int, max_steps: int, threads: int
-) -> Any:
+def _atari(config: Config, memory: ReplayMemory, count: int, max_steps: int, threads: int) -> Any:
     if config.env_kwargs or config.wrappers:
         raise RunError(
             "the Atari pipeline takes no env_kwargs or wrappers. Use its own settings, such as "
