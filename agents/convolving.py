@@ -60,9 +60,9 @@ def _compare_pixels(images: Images, base: int, image: int) -> None:
     for i in range(len(differs)):
         differs[i] = image == base
     for start in range(0, images.values.shape[1], len(differs)):
-        ours, keys = images.values[image, start:], images.values[base, start:]
+        ours, bases = images.values[image, start:], images.values[base, start:]
         for i in range(len(differs)):
-            differs[i] |= ours[i] != keys[i]
+            differs[i] |= ours[i] != bases[i]
 
 
 @vectorized

@@ -61,7 +61,7 @@ class DQN:
             is_ready = network is None or isinstance(network, nn.Module)
             encoder: Any = network if is_ready else network(observation_space)  # type: ignore[misc]
             self.online = QNetwork(observation_space, self._actions.count, config, encoder)
-        is_small = can_fuse(self.online, config)  # A CPU is then faster than a GPU.
+        is_small = can_fuse(self.online, config)  # Too little work to send to a GPU.
         self.device = find_device("cpu" if device == "auto" and is_small else device)
         self.loss = torch.zeros((), device=self.device)  # The mean in the last call of `learn`.
         self._returns = make_returns(config, self.device)
