@@ -13,7 +13,7 @@ from . import convolving
 from .convolving import Images, Plan
 from .shortcuts import may_bypass_torch
 from .threads import OPENMP
-from .tiles import PANEL
+from .tiles import PANEL, floats
 
 PATCHES_IN_A_GROUP = 384
 Pads = tuple[int, ...]  # Left, right, top, bottom.
@@ -42,8 +42,8 @@ class Convolutions:
         self._offset, (height, width) = config.pixel_offset, _padded(size, pads[0])
         strides, scaling = (width, 1, height * width), [self._offset, 1 / config.pixel_scale]
         for conv, next_pads in zip(convs, [*pads[1:], (0, 0, 0, 0)], strict=True):
-            # The compiled code reads a row for each term. Stored so, the weights need no copy.
-            conv.weight.data = conv.weight.data.permute(2, 3, 1, 0).contiguous().permute(3, 2, 0, 1)
+            weight = conv.weight.data  # Stored by term, it needs no copy for each pass.
+            conv.weight.data = by_term(weight.new_empty(weight.numel()), weight.shape).copy_(weight)
             self._layers.append(_layer(conv, (height, width), strides, next_pads, scaling))
             height, width, channels = self._layers[-1].shape
             strides, scaling = (width * channels, channels, 1), []
@@ -64,6 +64,12 @@ class Convolutions:
         if torch.is_grad_enabled():
             return _Convolve.apply(self._layers, pixels.contiguous(), *parameters)
         return _features(_forward(self._layers, pixels.contiguous(), parameters))
+
+
+def by_term(values: Tensor, shape: torch.Size) -> Tensor:
+    """Views `values`, with a row for each term as the compiled code has them, as Conv2d weights."""
+    channels, inputs, height, width = shape
+    return values.view(height, width, inputs, channels).permute(3, 2, 0, 1)
 
 
 def _padded(size: Any, pads: Pads) -> tuple[int, int]:
@@ -100,18 +106,13 @@ def grid_plan(conv: Any, size: Any) -> Plan:
     return _layer(conv, size, strides, (0, 0, 0, 0), []).plan
 
 
-def _floats(*shape: int) -> np.ndarray:
-    """NumPy's own arrays do not start at a cache line."""
-    return torch.empty(shape, dtype=torch.float32, device="cpu").numpy()
-
-
 def _images(values: np.ndarray, height: int, width: int) -> Images:
     marks = np.empty((len(values) + 1, height, width), np.uint8)  # Reads run past the end.
     return Images(values.reshape(len(values), -1).view(np.uint8), marks[:-1])
 
 
 def _workspace(plan: Plan, x: Images, parts: int) -> tuple[np.ndarray, np.ndarray]:
-    rooms = _floats(parts, plan.group, x.values.shape[1] if len(plan.scaling) else 0)
+    rooms = floats(parts, plan.group, x.values.shape[1] if len(plan.scaling) else 0)
     return rooms, np.empty((parts, 2, plan.group * plan.places.size), np.int64)
 
 
@@ -124,7 +125,7 @@ def _forward(layers: list[Layer], pixels: Tensor, parameters: Any) -> list[Image
     count, parts = len(pixels), _parts(len(pixels))
     stack = [_images(pixels.numpy(), *pixels.shape[2:])]
     for (plan, shape), weight, bias in zip(layers, parameters[::2], parameters[1::2], strict=True):
-        x, y = stack[-1], _images(_floats(count, *shape), *shape[:2])
+        x, y = stack[-1], _images(floats(count, *shape), *shape[:2])
         weights = np.ascontiguousarray(weight.detach().numpy().transpose(2, 3, 1, 0))
         room = _workspace(plan, x, parts)
         convolving.forward(OPENMP, parts, plan, x, y, weights, bias.detach().numpy(), *room)
@@ -161,16 +162,16 @@ def _backward(
     plan: Plan, x: Images, y: Images, weight: Tensor, for_y: np.ndarray, parts: int
 ) -> tuple[Any, Tensor, Tensor]:
     """The slopes for the layer's inputs, weights and biases."""
-    (channels, inputs, kernel, _), count = weight.shape, len(for_y)
-    panels, for_x = _floats(0, 0, 0), _floats(0, 0)
+    channels, count = len(weight), len(for_y)
+    panels, for_x = floats(0, 0, 0), floats(0, 0)
     if not len(plan.scaling):
         terms = weight.detach().permute(2, 3, 1, 0).reshape(-1, PANEL, channels)
-        panels, for_x = terms.mT.contiguous().numpy(), _floats(count, x.values.shape[1] // 4)
-    slopes = _floats(parts, plan.group * plan.places.size, channels)
+        panels, for_x = terms.mT.contiguous().numpy(), floats(count, x.values.shape[1] // 4)
+    slopes = floats(parts, plan.group * plan.places.size, channels)
     sums = weight.new_zeros(parts, len(plan.terms) + 1, channels)
     convolving.backward(
         OPENMP, parts, plan, x, y, panels, for_y.reshape(count, -1, channels),
         *_workspace(plan, x, parts), slopes, sums.numpy(), for_x,
     )  # fmt: skip
     total = sums.sum(0) if parts > 1 else sums[0]
-    return for_x, total[:-1].view(kernel, kernel, inputs, -1).permute(3, 2, 0, 1), total[-1]
+    return for_x, by_term(total[:-1], weight.shape), total[-1]

@@ -48,7 +48,7 @@ def _bounds(part: int, parts: int, images: Images) -> tuple[int, int]:
 
 
 @vectorized
-def _clear(array: Array) -> None:
+def clear(array: Array) -> None:
     for i in range(len(array)):
         array[i] = 0
 
@@ -69,7 +69,7 @@ def _compare_pixels(images: Images, base: int, image: int) -> None:
 def _compare_patches(plan: Plan, pixels: Array, outputs: Array) -> None:
     """An output differs if a pixel in its patch does. Its padding never differs."""
     marks, (rows, columns) = outputs.reshape(-1), plan.places.shape
-    _clear(marks)
+    clear(marks)
     for row in range(rows):
         for column in range(columns):
             corner = address(pixels) + plan.stride * (row * pixels.shape[1] + column)
@@ -111,7 +111,7 @@ def _forward(
         if len(plan.scaling):
             _compare_pixels(x, base, image)
         _compare_patches(plan, x.differs[image], y.differs[image])
-    _clear(y.values[base])  # Its padding stays zero.
+    clear(y.values[base])  # Its padding stays zero.
     _forward_group(plan, x, y, weights, bias, rooms[part], lists[part], base, base + 1)
     for first in range(base + 1, end, plan.group):
         last = min(first + plan.group, end)
@@ -208,7 +208,7 @@ def add_for_weights(plan: Plan, source: int, patches: Array, slopes: Array, tota
 @vectorized
 def _for_inputs(plan: Plan, slopes: Array, panels: Array, patches: Array, total: Array) -> None:
     """These inputs have their channels last, so a panel's terms lie side by side."""
-    _clear(total.reshape(-1))
+    clear(total.reshape(-1))
     a = address(slopes), address(plan.rows), address(plan.columns)
     for p in range(len(panels)):
         c = address(total) + plan.terms[p * PANEL], address(patches)

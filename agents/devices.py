@@ -9,16 +9,15 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from ..configs import AgentConfig
-from ..memory.nest import Nest, leaves, map_leaves, rebuild
+from ..memory.nest import Nest, map_leaves
+from .packing import as_tensor, pack, unpack
 
 WARM_UP_CALLS = 3
 MOST_GRAPHS = 16  # Each keeps its working memory for itself.
-ALIGNMENT = 256  # Bytes. Kernels are chosen by their inputs' alignment, and may round differently.
 
 
 def find_device(name: str | torch.device) -> torch.device:
@@ -39,11 +38,6 @@ def make_runner(
     if device.type == "cpu" or not (config.cuda_graph or config.cuda_pinned):
         return Plain(device)
     return Graphed(device, weights) if config.cuda_graph and not is_custom else Pinned(device)
-
-
-def as_tensor(array: np.ndarray) -> Tensor:
-    usable = array.flags.writeable and min(array.strides, default=0) >= 0
-    return torch.from_numpy(array if usable else array.copy())
 
 
 class Plain:
@@ -121,33 +115,3 @@ def _own_workspace() -> Iterator[None]:
         yield
     finally:
         torch._C._cuda_clearCublasWorkspaces()
-
-
-def pack(arrays: Nest, pinned: bool) -> Tensor:
-    """Torch reuses a pinned block only once the copy from it is done."""
-    parts = leaves(arrays)
-    packed = torch.empty(sum(map(_room, parts)), dtype=torch.uint8, pin_memory=pinned)
-    for array, place in zip(parts, _places(packed.numpy(), parts), strict=True):
-        place.view(array.dtype).reshape(array.shape)[...] = array
-    return packed
-
-
-def unpack(packed: Tensor, arrays: Nest) -> Nest:
-    """Views of `packed`, arranged and typed like the `arrays` that went into it."""
-    parts = leaves(arrays)
-    views = (
-        place.view(as_tensor(np.empty(0, array.dtype)).dtype).view(array.shape)
-        for array, place in zip(parts, _places(packed, parts), strict=True)
-    )
-    return rebuild(arrays, views)
-
-
-def _room(array: np.ndarray) -> int:
-    return -(-array.nbytes // ALIGNMENT) * ALIGNMENT
-
-
-def _places(packed: Any, parts: list[np.ndarray]) -> Iterator[Any]:
-    start = 0
-    for array in parts:
-        yield packed[start : start + array.nbytes]
-        start += _room(array)

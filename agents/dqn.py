@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -96,7 +96,13 @@ class DQN:
         return errors
 
     def _burst(self, data: Transitions, noises: tuple[Noises, ...]) -> tuple[Tensor, Tensor]:
-        parts = zip(data.split(len(noises)), self._targets(data, noises), noises, strict=True)
+        batches = data.split(len(noises))
+        with torch.no_grad():
+            if self.config.noisy:
+                targets = [self.target(batches[i].next_obs, n.target) for i, n in enumerate(noises)]
+            else:  # The target network stays the same through a burst, so one pass will do.
+                targets = self.target(data.next_obs).chunk(len(noises))
+        parts = zip(batches, targets, noises, strict=True)
         losses, errors = zip(*(self._update(*part) for part in parts), strict=True)
         return torch.stack(losses).mean(), torch.cat(errors)
 
@@ -119,14 +125,6 @@ class DQN:
         loss = (losses * batch.weight).mean()
         self._optimizer.minimize(loss)
         return loss.detach(), errors
-
-    @torch.no_grad()
-    def _targets(self, data: Transitions, noises: tuple[Noises, ...]) -> Sequence[Tensor]:
-        """The target network stays the same through a burst, so without noise one pass will do."""
-        if not self.config.noisy:
-            return self.target(data.next_obs).chunk(len(noises))
-        parts = zip(data.split(len(noises)), noises, strict=True)
-        return [self.target(batch.next_obs, noise.target) for batch, noise in parts]
 
     @torch.no_grad()
     def update_target(self) -> None:

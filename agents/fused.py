@@ -14,7 +14,7 @@ import numpy as np
 
 from ..configs import AgentConfig
 from ..memory.compiled import kernel, vectorized
-from .convolving import add_for_weights, multiply_patches
+from .convolving import add_for_weights, clear, multiply_patches
 from .fused_optimizers import adam, rmsprop
 from .tiles import COLUMNS, ROWS, address, tile
 
@@ -70,8 +70,7 @@ def _grid_gradient(
 ) -> None:
     channels, patches = len(grid.columns), grid.patches.reshape(-1)
     total, own = gradient[: (len(grid.terms) + 1) * channels], room[: len(patches) * channels]
-    for j in range(len(total)):
-        total[j] = 0
+    clear(total)
     for i in range(len(obs)):
         for j in range(len(own)):
             own[j] = slopes[j, i]

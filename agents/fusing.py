@@ -9,13 +9,13 @@ import torch
 from ..configs import AgentConfig
 from ..memory.nest import Nest, map_leaves
 from . import fused
-from .convolutions import grid_plan
-from .devices import as_tensor
+from .convolutions import by_term, grid_plan
 from .encoders import Custom, Flat, Image
 from .inputs import Transitions
 from .networks import QNetwork
 from .optimizers import Optimizer
-from .tiles import COLUMNS, PANEL
+from .packing import as_tensor
+from .tiles import COLUMNS, PANEL, floats
 
 MOST_WEIGHTS, WIDEST = 2**19, 2048  # Past these, torch's threads and caching win.
 
@@ -66,7 +66,8 @@ class Fused:
         flat = torch.empty(4, sum(sizes), dtype=torch.float32, device="cpu")
         for tensors, row in zip(self._groups, flat, strict=True):
             for tensor, place in zip(tensors, row.split(sizes), strict=True):
-                tensor.data = _shaped(place, tensor).copy_(tensor.data)
+                view = by_term(place, tensor.shape) if tensor.ndim == 4 else place.view_as(tensor)
+                tensor.data = view.copy_(tensor.data)
         self._array, self._shared_at = flat.numpy(), (flat.data_ptr(), id(self))
 
     @property
@@ -122,18 +123,10 @@ class Fused:
                 (size, _padded(widest)),
                 (widest, _padded(widest)),
             )
-            self._buffers = {size: [_zeros(shape) for shape in (*shapes, self._array.shape[1:])]}
+            self._buffers = {size: [floats(*shape) for shape in (*shapes, self._array.shape[1:])]}
+            for buffer in self._buffers[size]:
+                buffer.fill(0)
         return self._buffers[size]
-
-
-def _shaped(place: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
-    if like.ndim < 4:
-        return place.view_as(like)
-    return place.view(like.permute(2, 3, 1, 0).shape).permute(3, 2, 0, 1)  # A row for each term.
-
-
-def _zeros(shape: tuple[int, ...]) -> np.ndarray:
-    return torch.zeros(shape, dtype=torch.float32, device="cpu").numpy()  # From a cache line on.
 
 
 def _padded(columns: int) -> int:

@@ -7,6 +7,7 @@ does not notice a change to this file: delete `__pycache__` after editing it.
 from typing import Any
 
 import numpy as np
+import torch
 from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
@@ -63,6 +64,11 @@ def listed_product(c: Any, start: Any, a: Any, b: Any, rows: int, depth: int, fl
 @vectorized
 def address(array: np.ndarray) -> Any:
     return np.int64(array.ctypes.data)
+
+
+def floats(*shape: int) -> np.ndarray:
+    """An empty array that starts at a cache line, as NumPy's own do not."""
+    return torch.empty(shape, dtype=torch.float32, device="cpu").numpy()
 
 
 def _emit_tile(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:

@@ -12,7 +12,7 @@ from gymnasium import spaces
 from helpers import filled
 from naive import stacked
 
-from relive.agents import DQN, devices, schedules, shortcuts
+from relive.agents import DQN, packing, schedules, shortcuts
 from relive.agents.encoders import image_axes
 from relive.configs import AgentConfig, Config, load
 from relive.memory import ReplayMemory
@@ -168,7 +168,8 @@ def test_the_quantile_head_learns_a_known_distribution():
     ],
 )
 def test_the_fused_burst_makes_the_same_updates_as_torch(settings, space, size):
-    settings = {"optimizer_eps": 1e-5} | settings  # Or Adam magnifies the rounding of a zero.
+    if space.dtype == np.uint8:  # A slope there is all but zero, and Adam magnifies its rounding.
+        settings = {"optimizer_eps": 1e-5} | settings
     memory = filled(Drift(space, 9), 90, n_step=2, prioritized=True)
     fused, plain = (
         DQN(space, THREE, AgentConfig(fused=f, **settings), seed=0) for f in (True, False)
@@ -204,7 +205,7 @@ def test_arrays_come_out_of_a_packet_as_they_went_in():
     odd = np.arange(12.0).reshape(3, 4)[::-1].T
     arrays = ({"a": odd, "b": None, "c": odd > 5}, (np.ones((2, 0), np.int16), np.arange(3)))
     wanted = map_leaves(lambda array: torch.tensor(array.copy()), arrays)
-    torch.testing.assert_close(devices.unpack(devices.pack(arrays, pinned=False), arrays), wanted)
+    torch.testing.assert_close(packing.unpack(packing.pack(arrays, pinned=False), arrays), wanted)
 
 
 def test_shortcuts_give_what_torch_gives(monkeypatch):

@@ -70,13 +70,18 @@ def for_learning(step: Step, clip_rewards: bool, life_loss_terminal: bool) -> St
     return step
 
 
+def game_id(rom: str) -> str:
+    """Such as "ALE/MsPacman-v5" for "ms_pacman"."""
+    return f"ALE/{rom.title().replace('_', '')}-v5"
+
+
 @cache
 def game_ids() -> dict[str, str]:
-    """The Gymnasium id of each game, such as "ALE/MsPacman-v5", and the name of its ROM."""
+    """The Gymnasium id of each game, and the name of its ROM."""
     from ale_py import roms
 
     names = set(roms.get_all_rom_ids()) - {"combat", "joust", "maze_craze", "warlords"}  # 2 players
-    return {f"ALE/{name.title().replace('_', '')}-v5": name for name in sorted(names)}
+    return {game_id(name): name for name in sorted(names)}
 
 
 def find_rom(env_id: str) -> str | None:

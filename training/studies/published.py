@@ -9,7 +9,7 @@ from typing import Any
 
 from ...configs import Config, load
 from ...configs.files import PRESETS
-from ...wrappers.atari_pipeline import find_rom
+from ...wrappers.atari_pipeline import find_rom, game_id
 
 # Settings that leave a protocol what it is.
 INCIDENTAL = (
@@ -61,4 +61,4 @@ def games(suite: str) -> list[str]:
     entry = (
         next(e for e in _data()["figures"] if e["preset"] == "der") if is_100k else _data()["human"]
     )
-    return [f"ALE/{rom.title().replace('_', '')}-v5" for rom, _ in entry["scores"]]
+    return [game_id(rom) for rom, _ in entry["scores"]]
