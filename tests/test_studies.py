@@ -61,14 +61,18 @@ def test_a_study_skips_the_runs_that_its_table_holds(monkeypatch):
     )
     held = scores.unstarted(load("cartpole", **QUICK), "finished")._replace(score=-7.0)
     scores.write_table([held, row()], Path("table.csv"))
-    assert main(["reproduce", "tiny", "--table=table.csv"]) == 0
+    assert main(["reproduce", "tiny", "--table=table.csv", "--device=cpu", "--threads=2"]) == 0
     [ran] = Path("runs/tiny").glob("*_seed*")
+    config = load(ran / "config.toml")
+    assert (config.device, config.threads) == ("cpu", 2)
     assert [r.score for r in scores.read_table(Path("table.csv"))] == [
         -7,
         summary(ran)["score"],
         14.8,
     ]
     assert "0: -7, 1: " in Path("runs/tiny/report.md").read_text()
+    assert main(["reproduce", "tiny", "--table=table.csv", "--out=other"]) == 0
+    assert not list(Path("other").glob("*_seed*"))
 
 
 def test_only_like_is_compared_with_like():

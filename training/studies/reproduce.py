@@ -36,11 +36,20 @@ STUDIES: dict[str, dict[str, Any]] = {
 }
 
 
-def reproduce(name: str, root: Path, table: Path | None, repeat: bool, where: sweep.Where) -> int:
+def reproduce(
+    name: str,
+    root: Path,
+    table: Path | None,
+    repeat: bool,
+    where: sweep.Where,
+    machine: dict[str, Any],
+) -> int:
+    """`machine` holds settings that leave the protocol alone, such as the threads."""
     if name not in STUDIES:
         raise RunError(f"{name!r} is no study. Did you mean {nearest(name, STUDIES)}?")
     path = table or root / "scores.csv"
-    jobs = {scores.unstarted(job.config).run: job for job in plan.jobs(**STUDIES[name])}
+    study = STUDIES[name] | {"settings": STUDIES[name].get("settings", {}) | machine}
+    jobs = {scores.unstarted(job.config).run: job for job in plan.jobs(**study)}
 
     def recorded() -> dict[Any, scores.Row]:
         rows = scores.read_table(path) if path.exists() else []
