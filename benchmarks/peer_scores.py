@@ -17,6 +17,7 @@ from relive.configs import Config, load
 from relive.training.studies import scores
 
 PROTOCOL = "Stable-Baselines3 itself"
+PRESETS = "sb3-cartpole", "sb3-acrobot", "sb3-mountaincar"
 
 
 def scored(config: Config) -> scores.Row:
@@ -38,9 +39,7 @@ def main() -> None:
     table = parser.parse_args().table
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)
-    for config in (
-        load(f"sb3-{name}", seed=seed) for name in ("cartpole", "acrobot") for seed in range(5)
-    ):
+    for config in (load(preset, seed=seed) for preset in PRESETS for seed in range(5)):
         held = [row.run for row in scores.read_table(table)] if table.exists() else []
         if (PROTOCOL, config.env, config.steps, config.seed) not in held:
             row = scored(config)
