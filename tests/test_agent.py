@@ -263,33 +263,6 @@ def test_published_networks_have_their_published_size(preset, features, weights)
     assert sum(p.numel() for p in network.parameters()) == weights
 
 
-def test_the_minatar_preset_makes_the_updates_of_torchs_own_classes():
-    space, nn = spaces.Box(0, 1, (10, 10, 7), bool), torch.nn
-    agent, memory = DQN(space, THREE, load("minatar"), seed=0), filled(Drift(space, 9), 90)
-    conv, hidden, last = nn.Conv2d(7, 16, 3), nn.Linear(1024, 128), nn.Linear(128, 3)
-    online = nn.ModuleList([conv, hidden, last])
-    online.load_state_dict(dict(zip(online.state_dict(), agent.online.tensors, strict=True)))
-    optimizer = torch.optim.RMSprop(online.parameters(), 2.5e-4, 0.95, eps=0.01, centered=True)
-
-    def values(layers, obs):
-        features = layers[0](obs.float().permute(0, 3, 1, 2)).relu().permute(0, 2, 3, 1)
-        return layers[2](layers[1](features.flatten(1)).relu())
-
-    for _ in range(3):
-        agent.update_target()
-        target = copy.deepcopy(online).requires_grad_(False)
-        for _ in range(10):
-            batch = memory.sample(32).to("cpu")
-            wanted = batch.reward + batch.discount * values(target, batch.next_obs).amax(dim=1)
-            optimizer.zero_grad()
-            now = values(online, batch.obs)[range(32), batch.action]
-            nn.functional.smooth_l1_loss(now, wanted).backward()
-            optimizer.step()
-            agent.learn(batch)
-    assert agent._fused
-    torch.testing.assert_close(agent.online.tensors, list(online.parameters()), atol=1e-5, rtol=0)
-
-
 def test_bfloat16_stays_close():
     exact, halved = (DQN(SPACES[0], THREE, AgentConfig(bfloat16=b), seed=0) for b in (False, True))
     batch = filled(Drift(SPACES[0], 5), 4).sample(4)

@@ -1,10 +1,13 @@
-"""The der preset from the emulator to the weights, against the algorithm written out plainly."""
+"""The updates of published presets, against their algorithms written out plainly."""
 
 import copy
 from collections import namedtuple
 
 import numpy as np
 import torch
+from envs import Drift
+from gymnasium import spaces
+from helpers import filled
 from torch.nn import functional as F
 
 from relive.agents import DQN
@@ -78,27 +81,48 @@ def test_the_der_preset_makes_the_updates_of_the_plain_algorithm():
         batch, rng = memory.sample(32), copy.deepcopy(agent._rng)
         for_target, for_now, for_judge = (agent.online.draw_noise(rng) for _ in range(3))
         obs, actions = (np.stack([steps[key][i] for key in batch.key]) for i in (0, 1))
-        rewards, discounts, next_obs = zip(
-            *(plain_window(steps, key) for key in batch.key), strict=True
-        )
+        windows = [plain_window(steps, key) for key in batch.key]
+        rewards, discounts, next_obs = map(np.stack, zip(*windows, strict=True))
         with torch.no_grad():
-            best = (plain_logits(online, np.stack(next_obs), for_judge).softmax(2) @ ATOMS).argmax(
-                1
-            )
-            following = plain_logits(target, np.stack(next_obs), for_target)[
-                range(32), best
-            ].softmax(1)
-        wanted = torch.stack(list(map(plain_target, rewards, discounts, following)))
-        losses = F.cross_entropy(
-            plain_logits(online, obs, for_now)[range(32), actions], wanted, reduction="none"
-        )
+            judged = plain_logits(online, next_obs, for_judge).softmax(2) @ ATOMS
+            following = plain_logits(target, next_obs, for_target)[range(32), judged.argmax(1)]
+        wanted = torch.stack(list(map(plain_target, rewards, discounts, following.softmax(1))))
+        now = plain_logits(online, obs, for_now)[range(32), actions]
+        losses = F.cross_entropy(now, wanted, reduction="none")
         adam.zero_grad()
         (losses * torch.tensor(batch.weight)).mean().backward()
         torch.nn.utils.clip_grad_norm_(online.values(), 10)
         adam.step()
         errors = agent.learn(batch)
         torch.testing.assert_close(errors, losses)
-        memory.update_priorities(
-            batch.key, errors.numpy() * (1 + batch.key % 5)
-        )  # For unequal weights.
+        unequal = errors.numpy() * (1 + batch.key % 5)  # Or all weights would be near 1.
+        memory.update_priorities(batch.key, unequal)
     torch.testing.assert_close(dict(agent.online.state_dict()), online, atol=2e-6, rtol=0)
+
+
+def test_the_minatar_preset_makes_the_updates_of_torchs_own_classes():
+    space, nn = spaces.Box(0, 1, (10, 10, 7), bool), torch.nn
+    agent = DQN(space, spaces.Discrete(3), load("minatar"), seed=0)
+    memory = filled(Drift(space, 9), 90)
+    conv, hidden, last = nn.Conv2d(7, 16, 3), nn.Linear(1024, 128), nn.Linear(128, 3)
+    online = nn.ModuleList([conv, hidden, last])
+    online.load_state_dict(dict(zip(online.state_dict(), agent.online.tensors, strict=True)))
+    optimizer = torch.optim.RMSprop(online.parameters(), 2.5e-4, 0.95, eps=0.01, centered=True)
+
+    def values(layers, obs):
+        features = layers[0](obs.float().permute(0, 3, 1, 2)).relu().permute(0, 2, 3, 1)
+        return layers[2](layers[1](features.flatten(1)).relu())
+
+    for _ in range(3):
+        agent.update_target()
+        target = copy.deepcopy(online).requires_grad_(False)
+        for _ in range(10):
+            batch = memory.sample(32).to("cpu")
+            wanted = batch.reward + batch.discount * values(target, batch.next_obs).amax(dim=1)
+            optimizer.zero_grad()
+            now = values(online, batch.obs)[range(32), batch.action]
+            nn.functional.smooth_l1_loss(now, wanted).backward()
+            optimizer.step()
+            agent.learn(batch)
+    assert agent._fused
+    torch.testing.assert_close(agent.online.tensors, list(online.parameters()), atol=1e-5, rtol=0)
