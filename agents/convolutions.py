@@ -72,6 +72,11 @@ def by_term(values: Tensor, shape: torch.Size) -> Tensor:
     return values.view(height, width, inputs, channels).permute(3, 2, 0, 1)
 
 
+def _terms(weight: Tensor) -> Tensor:
+    """The inverse of `by_term`."""
+    return weight.detach().permute(2, 3, 1, 0)
+
+
 def _padded(size: Any, pads: Pads) -> tuple[int, int]:
     return size[0] + pads[2] + pads[3], size[1] + pads[0] + pads[1]
 
@@ -126,7 +131,7 @@ def _forward(layers: list[Layer], pixels: Tensor, parameters: Any) -> list[Image
     stack = [_images(pixels.numpy(), *pixels.shape[2:])]
     for (plan, shape), weight, bias in zip(layers, parameters[::2], parameters[1::2], strict=True):
         x, y = stack[-1], _images(floats(count, *shape), *shape[:2])
-        weights = np.ascontiguousarray(weight.detach().numpy().transpose(2, 3, 1, 0))
+        weights = np.ascontiguousarray(_terms(weight).numpy())
         room = _workspace(plan, x, parts)
         convolving.forward(OPENMP, parts, plan, x, y, weights, bias.detach().numpy(), *room)
         stack.append(y)
@@ -165,7 +170,7 @@ def _backward(
     channels, count = len(weight), len(for_y)
     panels, for_x = floats(0, 0, 0), floats(0, 0)
     if not len(plan.scaling):
-        terms = weight.detach().permute(2, 3, 1, 0).reshape(-1, PANEL, channels)
+        terms = _terms(weight).reshape(-1, PANEL, channels)
         panels, for_x = terms.mT.contiguous().numpy(), floats(count, x.values.shape[1] // 4)
     slopes = floats(parts, plan.group * plan.places.size, channels)
     sums = weight.new_zeros(parts, len(plan.terms) + 1, channels)

@@ -63,7 +63,7 @@ class Fused:
 
     def _share(self) -> None:
         sizes = [tensor.numel() for tensor in self._groups[0]]
-        flat = torch.empty(4, sum(sizes), dtype=torch.float32, device="cpu")
+        flat = torch.from_numpy(floats(4, sum(sizes)))
         for tensors, row in zip(self._groups, flat, strict=True):
             for tensor, place in zip(tensors, row.split(sizes), strict=True):
                 view = by_term(place, tensor.shape) if tensor.ndim == 4 else place.view_as(tensor)
