@@ -17,7 +17,7 @@ from relive.configs import Config, load
 from relive.training.studies import scores
 
 PROTOCOL = "Stable-Baselines3 itself"
-PRESETS = "sb3-cartpole", "sb3-acrobot", "sb3-mountaincar"
+PRESETS = "sb3-cartpole", "sb3-acrobot", "sb3-mountaincar", "sb3-lunarlander"
 
 
 def scored(config: Config) -> scores.Row:
@@ -43,7 +43,7 @@ def main() -> None:
         held = [row.run for row in scores.read_table(table)] if table.exists() else []
         if (PROTOCOL, config.env, config.steps, config.seed) not in held:
             row = scored(config)
-            scores.add_to_table(row, table)
+            scores.add_to_table([row], table)
             print(row.env, row.seed, row.score, flush=True)
 
 

@@ -12,6 +12,7 @@ import scipy.stats
 from helpers import QUICK, TESTS, assert_same_run, flags, summary
 
 from relive.configs import ConfigError, load
+from relive.configs.files import to_toml
 from relive.training import train
 from relive.training.cli import main
 from relive.training.studies import aggregates, plan, published, report, reproduce, scores, tables
@@ -59,7 +60,7 @@ def test_a_study_skips_the_runs_that_its_table_holds(monkeypatch):
     monkeypatch.setitem(
         reproduce.STUDIES, "tiny", {"presets": ["cartpole"], "seeds": [0, 1], "settings": QUICK}
     )
-    held = scores.unstarted(load("cartpole", **QUICK), "finished")._replace(score=-7.0)
+    held = scores.unstarted(load("cartpole", **QUICK))._replace(status="finished", score=-7.0)
     scores.write_table([held, row()], Path("table.csv"))
     assert main(["reproduce", "tiny", "--table=table.csv", "--device=cpu", "--threads=2"]) == 0
     [ran] = Path("runs/tiny").glob("*_seed*")
@@ -73,6 +74,32 @@ def test_a_study_skips_the_runs_that_its_table_holds(monkeypatch):
     assert "0: -7, 1: " in Path("runs/tiny/report.md").read_text()
     assert main(["reproduce", "tiny", "--table=table.csv", "--out=other"]) == 0
     assert not list(Path("other").glob("*_seed*"))
+
+
+def dopamine_run(path, last_step):
+    """An episode ends every 50,000 steps, and its return is its number."""
+    path.mkdir(parents=True)
+    config = load("dopamine", env="ALE/Breakout-v5", steps=750_000)
+    (path / "config.toml").write_text(to_toml(config))
+    lines = []
+    for step in range(50_000, last_step + 1, 50_000):
+        lines += [{"step": step, "episode_return": step / 50_000}, {"step": step, "seconds": step}]
+    (path / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    return path
+
+
+def test_a_training_return_is_scored_at_each_published_length_that_it_has_passed():
+    assert [r.steps for r in scores.of_run(dopamine_run(Path("early"), 450_000))] == [750_000]
+    passed, own = scores.of_run(dopamine_run(Path("late"), 600_000))
+    assert passed[2:] == (500_000, 0, "finished", "training", np.mean([6, 7, 8, 9, 10]), 5e5, ())
+    assert (own.steps, own.status, own.score) == (750_000, "unfinished", None)
+
+    finished = own._replace(status="finished", score=15.0)
+    scores.write_table([passed, finished, finished._replace(steps=10**6)], Path("table.csv"))
+    assert main(["reproduce", "dopamine", "--table=table.csv"]) == 0
+    with open("runs/dopamine/report-results.csv", newline="") as file:
+        shown = [(line["Steps"], line["Mean"], line["Published"]) for line in csv.DictReader(file)]
+    assert shown == [("500000", "8.0", "6.8"), ("750000", "15.0", "14.7")]
 
 
 def test_only_like_is_compared_with_like():

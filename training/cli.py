@@ -119,8 +119,6 @@ def _add_studies(add: Any) -> None:
     reproduce.add_argument("name", help="classic, minatar, der or dopamine")
     reproduce.add_argument("--table", type=Path, help="add scores to this CSV, and skip its runs")
     reproduce.add_argument("--repeat", action="store_true", help="run those in the table too")
-    for flag, about in ("--threads", "for each run; by default 1"), ("--device", "as for train"):
-        reproduce.add_argument(flag, help=about, default=argparse.SUPPRESS)
     for sub in (sweep, reproduce):
         sub.add_argument("--out", dest="folder", type=Path, help="by default under runs/")
         sub.add_argument("--jobs", type=int, help="runs at a time; by default as the cores allow")
@@ -129,7 +127,9 @@ def _add_studies(add: Any) -> None:
         sub.add_argument(
             "--dry-run", action="store_true", help="only estimate time, memory and disk"
         )
-    flags.add_settings(sweep, without=("env", "seed", "out"))
+        flags.add_setting(sub, "threads", "CPU threads for each run; by default 1")
+        flags.add_setting(sub, "device")
+    flags.add_settings(sweep, without=("env", "seed", "out", "threads", "device"))
 
     report = add("report", _report)
     report.add_argument("source", metavar="DIR", type=Path, help="of runs; or a table of scores")
@@ -201,8 +201,8 @@ def _reproduce(arguments: argparse.Namespace) -> int:
     from .studies.reproduce import reproduce
 
     folder = arguments.folder or Path("runs", arguments.name)
-    where, machine = _where(arguments), flags.given_settings(arguments)
-    return reproduce(arguments.name, folder, arguments.table, arguments.repeat, where, machine)
+    where, settings = _where(arguments), flags.given_settings(arguments)
+    return reproduce(arguments.name, settings, folder, arguments.table, arguments.repeat, where)
 
 
 def _where(arguments: argparse.Namespace) -> Any:

@@ -13,13 +13,14 @@ from ..configs.values import ConfigError
 def add_settings(parser: argparse.ArgumentParser, without: tuple[str, ...] = ()) -> None:
     for kind in GROUPS:
         group = parser.add_argument_group(kind.__doc__)
-        extra = [FIELDS["network"]] if kind is AgentConfig else []
-        for field in (*dataclasses.fields(kind), *extra):
-            if field.name not in without:
-                _add(group, field)
+        names = [field.name for field in dataclasses.fields(kind)]
+        for name in names + ["network"] * (kind is AgentConfig):
+            if name not in without:
+                add_setting(group, name)
 
 
-def _add(group: Any, field: dataclasses.Field) -> None:
+def add_setting(group: Any, name: str, about: str = "") -> None:
+    field = FIELDS[name]
     options: dict[str, Any] = {"default": argparse.SUPPRESS}
     if field.type is bool:
         options["action"] = argparse.BooleanOptionalAction
@@ -28,8 +29,8 @@ def _add(group: Any, field: dataclasses.Field) -> None:
     else:
         names: dict[Any, str] = {int: "N", float: "X", str: "TEXT", dict: "TABLE"}
         options["metavar"] = names.get(field.type, "LIST")
-    flag = "--" + field.name.replace("_", "-")
-    group.add_argument(flag, help=field.metadata["help"].replace("%", "%%"), **options)
+    about = (about or field.metadata["help"]).replace("%", "%%")
+    group.add_argument("--" + name.replace("_", "-"), help=about, **options)
 
 
 def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:

@@ -1,10 +1,12 @@
 """The figures of a finished run. One that the run has no data for is None."""
 
 import statistics
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..configs import Config
-from .trainer import Trainer
+
+if TYPE_CHECKING:  # A report reads scores without loading torch.
+    from .trainer import Trainer
 
 SCORE_KINDS = {
     "last": "evaluation of the last agent",
@@ -23,7 +25,7 @@ def training_return(config: Config, metrics: list[dict[str, Any]], step: int) ->
 
 
 def summarize(
-    trainer: Trainer, metrics: list[dict[str, Any]], returns: list[float]
+    trainer: "Trainer", metrics: list[dict[str, Any]], returns: list[float]
 ) -> dict[str, Any]:
     config, counters = trainer.config, trainer.counters
     evaluated = statistics.fmean(returns) if returns else None

@@ -50,6 +50,12 @@ def figure(protocol: str, env: str, steps: int) -> tuple[float, str] | None:
     return None
 
 
+def lengths(protocol: str, env: str) -> list[int]:
+    """The numbers of steps that have a published score."""
+    every = {entry["steps"] for entry in _data()["figures"]}
+    return sorted(steps for steps in every if figure(protocol, env, steps))
+
+
 def human_normalised(env: str, score: float) -> float | None:
     """0 is random play and 1 a human tester."""
     random, human = (dict(_data()[who]["scores"]).get(find_rom(env)) for who in ("random", "human"))

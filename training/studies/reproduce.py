@@ -1,5 +1,6 @@
 """The named studies: a sweep of published protocols, and then a report."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -38,24 +39,19 @@ STUDIES: dict[str, dict[str, Any]] = {
 
 def reproduce(
     name: str,
+    settings: dict[str, Any],
     root: Path,
     table: Path | None,
     repeat: bool,
     where: sweep.Where,
-    machine: dict[str, Any],
 ) -> int:
-    """`machine` holds settings that leave the protocol alone, such as the threads."""
+    """`settings` are those that leave the protocol alone, such as the threads."""
     if name not in STUDIES:
         raise RunError(f"{name!r} is no study. Did you mean {nearest(name, STUDIES)}?")
     path = table or root / "scores.csv"
-    study = STUDIES[name] | {"settings": STUDIES[name].get("settings", {}) | machine}
+    study = STUDIES[name] | {"settings": STUDIES[name].get("settings", {}) | settings}
     jobs = {scores.unstarted(job.config).run: job for job in plan.jobs(**study)}
-
-    def recorded() -> dict[Any, scores.Row]:
-        rows = scores.read_table(path) if path.exists() else []
-        return {row.run: row for row in rows if row.run in jobs and row.status == "finished"}
-
-    skipped = {} if repeat else recorded()
+    skipped = set() if repeat else jobs.keys() & _recorded(path, jobs)
     if skipped:
         print(f"Skipping {len(skipped)} runs that {path} holds. --repeat runs them too.")
     if repeat and any((root / job.name).exists() for job in jobs.values()):
@@ -66,5 +62,16 @@ def reproduce(
     )
     if not where.dry_run:
         in_folder = {row.run: row for row in scores.collect(root)} if left else {}
-        report.write(list((recorded() | in_folder).values()), root)
+        report.write(list((_recorded(path, jobs) | in_folder).values()), root)
     return code
+
+
+def _recorded(table: Path, runs: Iterable[scores.Run]) -> dict[scores.Run, scores.Row]:
+    """The finished rows of these runs, with those that they earned on the way."""
+    last_step = {(protocol, env, seed): steps for protocol, env, steps, seed in runs}
+    return {
+        row.run: row
+        for row in (scores.read_table(table) if table.exists() else [])
+        if row.status == "finished"
+        and row.steps <= last_step.get((row.protocol, row.env, row.seed), -1)
+    }

@@ -1,10 +1,10 @@
-"""One row for each run, from its folder or from a CSV table."""
+"""The scores of runs as rows, from their folders or from a CSV table."""
 
 import csv
 import io
 import math
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,11 +12,13 @@ from ...configs import Config, load
 from .. import folder
 from ..errors import RunError
 from ..importing import NAMELESS
-from .published import protocol_of
+from ..summary import training_return
+from .published import lengths, protocol_of
 from .sweep import PLANNED, planned
 
 CURVE_POINTS = 20
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")
+Run = tuple[str, str, int, int]  # Protocol, env, steps and seed.
 
 
 class Row(NamedTuple):
@@ -26,47 +28,43 @@ class Row(NamedTuple):
     seed: int
     status: str  # finished, unfinished, or failed with the cause.
     kind: str
-    score: float | None
-    seconds: float | None
-    curve: tuple[float, ...]  # The mean training return in each twentieth of the run, or NaN.
+    score: float | None = None
+    seconds: float | None = None
+    curve: tuple[float, ...] = ()  # The mean training return in each twentieth of the run, or NaN.
 
     @property
-    def run(self) -> tuple[str, str, int, int]:
+    def run(self) -> Run:
         return self[:4]
 
 
-def unstarted(config: Config, status: str = "unfinished") -> Row:
-    return Row(
-        protocol_of(config),
-        config.env,
-        config.steps,
-        config.seed,
-        status,
-        config.score,
-        None,
-        None,
-        (),
-    )
+def unstarted(config: Config, error: str = "") -> Row:
+    run = protocol_of(config), config.env, config.steps, config.seed
+    return Row(*run, f"failed: {error}" if error else "unfinished", config.score)
 
 
-def of_run(path: Path, error: str = "") -> Row:
-    config, summary = folder.read_config(path), folder.read_summary(path)
-    episodes = [
-        (m["step"], m["episode_return"]) for m in folder.read_metrics(path) if "episode_return" in m
-    ]
-    row = unstarted(config, f"failed: {error}" if error else "unfinished")._replace(
-        curve=curve(episodes, config.steps)
-    )
+def of_run(path: Path, error: str = "") -> list[Row]:
+    """Its own row, after any that it earned on the way."""
+    config, metrics = folder.read_config(path), folder.read_metrics(path)
+    episodes = [(m["step"], m["episode_return"]) for m in metrics if "episode_return" in m]
+    row = unstarted(config, error)._replace(curve=curve(episodes, config.steps))
     if config.env == NAMELESS:  # Nothing says that two such runs had the same env.
         row = row._replace(env=f"{NAMELESS} {path.name}")
-    if summary is None or not folder.is_finished(summary, config):
-        return row
-    return row._replace(
-        status="finished",
-        kind=summary["score_kind"],
-        score=summary["score"],
-        seconds=summary["train_seconds"],
-    )
+    summary = folder.read_summary(path)
+    if summary and folder.is_finished(summary, config):
+        kind, score, seconds = (summary[key] for key in ("score_kind", "score", "train_seconds"))
+        row = row._replace(status="finished", kind=kind, score=score, seconds=seconds)
+    return [*_on_the_way(row, config, metrics), row]
+
+
+def _on_the_way(row: Row, config: Config, metrics: list[dict[str, Any]]) -> Iterator[Row]:
+    """A training return needs no evaluation, so it is known at each published length passed."""
+    seconds = {line["step"]: line["seconds"] for line in metrics if "seconds" in line}
+    for steps in lengths(row.protocol, row.env) if config.score == "training" else ():
+        if metrics and steps < metrics[-1]["step"]:
+            score = training_return(config, metrics, steps)
+            yield row._replace(
+                steps=steps, status="finished", score=score, seconds=seconds.get(steps), curve=()
+            )
 
 
 def curve(episodes: Iterable[tuple[int, float]], steps: int) -> tuple[float, ...]:
@@ -82,23 +80,18 @@ def collect(root: Path) -> list[Row]:
     waiting = {path.parents[1] / path.stem for path in root.rglob(f"{PLANNED}/*.toml")} - started
     if not (started or waiting):
         raise RunError(f"there are no runs in {root}")
-    return [_row(path, path in started) for path in sorted(started | waiting)]
+    return [row for path in sorted(started | waiting) for row in _rows(path, path in started)]
 
 
-def _row(path: Path, has_started: bool) -> Row:
+def _rows(path: Path, has_started: bool) -> list[Row]:
     failure = planned(path.parent, path.name, "error")
     error = failure.read_text("utf-8").partition("\n")[0] if failure.exists() else ""
     try:
         if has_started:
             return of_run(path, error)
-        return unstarted(
-            load(planned(path.parent, path.name, "toml")),
-            f"failed: {error}" if error else "unfinished",
-        )
+        return [unstarted(load(planned(path.parent, path.name, "toml")), error)]
     except (RunError, ValueError, KeyError) as damage:
-        return Row(
-            "unknown", path.name, 0, 0, f"failed: cannot be read: {damage}", "", None, None, ()
-        )
+        return [Row("unknown", path.name, 0, 0, f"failed: cannot be read: {damage}", kind="")]
 
 
 def to_csv(lines: Iterable[Sequence[Any]]) -> str:
@@ -144,6 +137,6 @@ def _parsed(
     return Row(protocol, env, int(steps), int(seed), status, kind, score, seconds, points)
 
 
-def add_to_table(row: Row, path: Path) -> None:
-    others = [old for old in read_table(path) if old.run != row.run] if path.exists() else []
-    write_table([*others, row], path)
+def add_to_table(rows: list[Row], path: Path) -> None:
+    held = read_table(path) if path.exists() else []
+    write_table({row.run: row for row in held + rows}.values(), path)
