@@ -31,4 +31,4 @@ def beta(config: Config, step: int) -> float:
 
 def times_due(period: int, before: int, after: int) -> int:
     """How many multiples of `period` were passed, however many envs stepped at once."""
-    return after // period - before // period if period else 0
+    return max(0, after // period - before // period) if period else 0

@@ -99,6 +99,13 @@ def test_dueling_subtracts_the_mean_advantage():
     assert agent.values(STATE).tolist() == [8, 9, 13]
 
 
+def test_a_shared_bias_moves_every_action_alike():
+    agent = DQN(BOX, THREE, AgentConfig(shared_bias=True), seed=0)
+    before, bias = agent.values(STATE), agent.online.advantage[-1].bias
+    bias.data += 2
+    assert bias.numel() == 1 and agent.values(STATE) == pytest.approx(before + 2)
+
+
 def test_noise_is_the_signed_root_of_a_normal_and_only_on_when_asked():
     agent = DQN(BOX, THREE, AgentConfig(noisy=True, noise_sigma=5, hidden=(3000,)), seed=0)
     normal = agent.online.draw_noise(np.random.default_rng(0)) ** 2
@@ -156,6 +163,7 @@ def test_the_quantile_head_learns_a_known_distribution():
         {"hidden": (), "huber_threshold": 0.3, "optimizer_eps": 1e-3},
         {"optimizer": "rmsprop", "optimizer_eps": 1e-3, "convolutions": [(32, 2, 2)]},
         {"optimizer": "torch-rmsprop", "optimizer_eps": 0.01, "max_grad_norm": 0.1},
+        {"optimizer": "torch-rmsprop", "optimizer_eps": 0.01, "rmsprop_decay": 0.5},
     ],
 )
 @pytest.mark.parametrize(
@@ -357,6 +365,10 @@ def test_schedules():
     assert epsilons([0, 100], epsilon_decay="exponential") == pytest.approx([1, 0.2 + 0.8 / np.e])
     assert epsilons([50, 100], epsilon_delay=50) == pytest.approx([1, 0.6])
     assert epsilons([49, 50], learning_starts=50) == pytest.approx([1, 0.6])
+    assert epsilons([0, 50], learning_starts=99, random_warmup=False, epsilon_start=0.6) == (
+        pytest.approx([0.6, 0.4])
+    )
+    assert [schedules.times_due(10, 25, after) for after in (3, 29, 30, 50)] == [0, 0, 1, 3]
     config = Config(learning_starts=100, beta_steps=300)
     assert [schedules.beta(config, step) for step in (0, 200, 999)] == pytest.approx([0.4, 0.7, 1])
 

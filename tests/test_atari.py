@@ -18,6 +18,14 @@ def play_a_game(env, action):
     return steps, score, lives
 
 
+def test_no_ops_and_the_frame_skip_count_frames():
+    env = atari("pong", noop_max=8, frame_skip=3, fire_on_reset=False, num_envs=2)
+    env.reset(seed=0)
+    starts = np.array([env.reset()[1]["episode_frame_number"] for _ in range(30)])
+    assert set(starts.flat) == set(range(8))
+    assert list(env.step(np.zeros(2, int))[4]["episode_frame_number"]) == list(starts[-1] + 3)
+
+
 def test_a_lost_life_is_terminal_while_the_game_goes_on():
     env = atari("BreakoutNoFrameskip-v4", ReplayMemory(2000))
     steps, _, lives = play_a_game(env, FIRE)

@@ -94,6 +94,12 @@ def test_validations_wait_for_the_training_return_across_resumes():
     assert 0 < len(wanted) < 9
 
 
+def test_validations_wait_for_their_first_step():
+    run = train(**QUICK | {"validate_every": 100, "validation_starts": 300}).folder
+    steps = [line["step"] for line in folder.read_metrics(run) if "validation_return" in line]
+    assert steps == [300, 400]
+
+
 def test_the_target_period_survives_five_resumes():
     settings = QUICK | {
         "num_envs": 4,

@@ -234,3 +234,19 @@ def test_every_thread_flushes_denormals_during_a_run_and_none_after():
         assert (before, during, denormals()) == (2**17, 0, 2**17)
     finally:
         torch.set_num_threads(was)
+
+
+def test_bursts_and_the_training_score_follow_their_settings():
+    settings = {"update_every": 50, "updates_per_burst": 3, "score_episodes": 4}
+    result = train(**QUICK | settings, score="training")
+    returns = [m["episode_return"] for m in metrics(result.folder) if "episode_return" in m]
+    assert result.summary["updates"] == 3 * (400 - 50) // 50
+    assert result.summary["score"] == pytest.approx(np.mean(returns[-4:]))
+
+
+def test_a_validation_in_steps_plays_the_episodes_that_start_within_them():
+    config = Config(eval_envs=2, eval_max_steps=5)
+    env = gym.make(config.env)
+    agent = DQN(env.observation_space, env.action_space, config, seed=0)
+    returns = evaluate(agent, config, None, np.random.default_rng(0), np.inf, steps=21)
+    assert returns == [5] * 6
