@@ -1,8 +1,11 @@
 """Makes the tables and the plot of docs/results.md from docs/results.csv.
 
-python benchmarks/results_page.py
+python benchmarks/results_page.py [DIR ...]
+
+The runs under each DIR are added to the table first.
 """
 
+import sys
 from pathlib import Path
 
 from relive.training.studies import report, scores, tables
@@ -18,6 +21,8 @@ def page() -> str:
 
 
 if __name__ == "__main__":
+    for root in sys.argv[1:]:
+        scores.add_to_table(scores.collect(Path(root)), DOCS / "results.csv")
     (DOCS / "results.md").write_text(page(), "utf-8")
     (DOCS / "images/results.png").write_bytes(
         report.curves(scores.read_table(DOCS / "results.csv"))

@@ -15,7 +15,16 @@ from relive.configs import ConfigError, load
 from relive.configs.files import to_toml
 from relive.training import train
 from relive.training.cli import main
-from relive.training.studies import aggregates, plan, published, report, reproduce, scores, tables
+from relive.training.studies import (
+    aggregates,
+    plan,
+    published,
+    report,
+    reproduce,
+    scores,
+    sweep,
+    tables,
+)
 
 
 def row(env="ALE/Freeway-v5", seed=0, score=14.8, **changes):
@@ -74,6 +83,36 @@ def test_a_study_skips_the_runs_that_its_table_holds(monkeypatch):
     assert "0: -7, 1: " in Path("runs/tiny/report.md").read_text()
     assert main(["reproduce", "tiny", "--table=table.csv", "--out=other"]) == 0
     assert not list(Path("other").glob("*_seed*"))
+
+    # Seed 0 was once planned in this folder, and the table has it from elsewhere.
+    Path("runs/tiny/planned/left-over.toml").write_text(to_toml(load("cartpole", **QUICK)))
+    scores.write_table([held], Path("table.csv"))
+    assert main(["reproduce", "tiny", "--table=table.csv"]) == 0
+    assert "0: -7, 1: " in Path("runs/tiny/report.md").read_text()
+
+    monkeypatch.setitem(reproduce.STUDIES["tiny"], "seeds", [1])
+    assert main(["reproduce", "tiny", "--table=new/table.csv"]) == 0
+    assert [r.seed for r in scores.read_table(Path("new/table.csv"))] == [1]
+
+
+def test_a_resumed_run_keeps_its_threads_unless_told(monkeypatch):
+    planned = []
+    monkeypatch.setattr(
+        sweep, "_in_processes", lambda jobs, *_: (planned.extend(jobs) for _ in [0])
+    )
+    [first, _] = plan.jobs(seeds=[0, 1])
+    Path(first.name).mkdir()
+    Path(first.name, "config.toml").write_text(to_toml(load("cartpole", threads=3)))
+    for settings in ({}, {"threads": 2}):
+        sweep.run(plan.jobs(seeds=[0, 1], settings=settings), Path(), sweep.Where())
+    assert [job.config.threads for job in planned] == [3, 1, 2, 2]
+
+
+def test_the_cause_of_a_failure_is_kept_whole():
+    Path("log").write_text(f"a warning{sweep.ERROR_MARK}RuntimeError: CUDA error: out of memory\n")
+    assert sweep._cause(Path("log"), 1) == "RuntimeError: CUDA error: out of memory"
+    Path("log").write_text("warning: an error: of no weight")
+    assert sweep._cause(Path("log"), -9) == "its process ended with code -9"
 
 
 def dopamine_run(path, last_step):
@@ -152,6 +191,19 @@ def test_a_seed_run_twice_counts_once():
         1,
         1,
     )
+
+
+def test_a_report_says_when_it_leaves_a_repeat_out():
+    with pytest.warns(UserWarning, match="1 of the runs are left out"):
+        report.write([row(), row(score=3.0), row(seed=1), row(curve=())], Path())
+
+
+def test_a_whole_run_outranks_a_longer_ones_score_at_its_length():
+    whole, passed, again = row(), row(score=1.0, curve=()), row(score=2.0)
+    assert tables.distinct([passed, whole]) == [whole]
+    for new, kept in (passed, passed), (whole, whole), (passed, whole), (again, again):
+        scores.add_to_table([new], Path("table.csv"))
+        assert scores.read_table(Path("table.csv")) == [kept]
 
 
 def test_names_stay_text():

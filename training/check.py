@@ -15,6 +15,7 @@ from . import faults, importing
 from .envs import is_atari, make_captured, make_env
 from .errors import describe
 from .player import Player
+from .trainer import bytes_a_transition
 
 STEPS = 600
 
@@ -58,8 +59,7 @@ def _check_pipeline(config: Config) -> None:
         _compare(memory, player.seen, config)
     finally:
         env.close()
-    assert memory._store
-    size = memory._store.bytes_per_row() + 9 * config.prioritized
+    size = bytes_a_transition(memory, config)
     print(f"Samples:      all {len(memory)} transitions equal what the agent saw, byte for byte")
     print(
         f"Memory:       about {size:,.0f} bytes a transition, so "

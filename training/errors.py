@@ -15,6 +15,10 @@ class RunError(RuntimeError):
     """A run cannot start or go on. The message names the cause and the fix."""
 
 
+class Locked(RunError):
+    """Another process holds the folder."""
+
+
 class Stopped(KeyboardInterrupt):
     """Ctrl-C or SIGTERM ended the run, after a checkpoint."""
 

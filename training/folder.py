@@ -14,7 +14,7 @@ import filelock
 from ..configs import Config, load
 from ..configs.files import to_toml
 from ..memory.atomic import PARTIAL, replacing
-from .errors import RunError
+from .errors import Locked, RunError
 
 CONFIG, METRICS, SUMMARY = "config.toml", "metrics.jsonl", "summary.json"
 CHECKPOINT, MODEL, CURVES, LOCK = "checkpoint.zip", "model.safetensors", "curves.png", ".lock"
@@ -56,7 +56,7 @@ def locked(folder: Path) -> Iterator[None]:
     try:
         lock.acquire()
     except filelock.Timeout:
-        raise RunError(f"another process is training in {folder}. Stop it first.") from None
+        raise Locked(f"another process is training in {folder}. Stop it first.") from None
     try:
         for leftover in folder.glob(f".*{PARTIAL}"):
             leftover.unlink()

@@ -64,7 +64,7 @@ def _repeatable(seed: int) -> Iterator[None]:
 
 
 class StopRequests:
-    """Holds back Ctrl-C and SIGTERM until the loop is between steps. A second one acts at once."""
+    """Holds back SIGTERM and the first Ctrl-C until the loop is between steps."""
 
     def __init__(self) -> None:
         self._signal_number = 0

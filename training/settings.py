@@ -10,7 +10,7 @@ from ..configs.files import PRESETS, anchored, checked_settings, find, read, rea
 from .envs import is_atari
 from .folder import read_config, read_summary
 
-# These change neither what is learned nor any line that is already logged.
+# These change no logged line, and at most the rounding of what is learned.
 FREE_ON_RESUME = (
     "steps", "out", "device", "threads", "checkpoint_every", "tensorboard", "eval_episodes",
     "stop_early", "cuda_pinned", "cuda_graph",

@@ -53,6 +53,12 @@ def new_memory(config: Config) -> ReplayMemory:
     )
 
 
+def bytes_a_transition(memory: ReplayMemory, config: Config) -> float:
+    """Judged by the rows so far. A priority takes 9 bytes, with its share of the tree."""
+    assert memory._store
+    return memory._store.bytes_per_row() + 9 * config.prioritized
+
+
 class Trainer:
     def __init__(
         self, config: Config, factory: Factory, network: Encoder, memory: ReplayMemory

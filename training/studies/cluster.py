@@ -7,7 +7,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from ..errors import RunError, describe
+from ..errors import Locked, RunError, describe
 from .plan import Job
 from .sweep import Outcomes, planned
 from .worker import train_planned
@@ -24,11 +24,11 @@ def on_ray(jobs: list[Job], root: Path, address: str, gpus: float) -> Outcomes:
         raise RunError("--ray needs a package: pip install 'relive-rl[ray]'") from None
     ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
     try:
-        _warn_if_no_node_fits(ray.nodes(), max([1, *(job.config.threads for job in jobs)]), gpus)
+        most_threads = max((job.config.threads for job in jobs), default=1)
+        _warn_if_no_node_fits(ray.nodes(), most_threads, gpus)
         task = ray.remote(max_retries=LOST_WORKERS_PER_RUN, max_calls=1, num_gpus=gpus)(_train)
         pending = {
-            task.options(num_cpus=job.config.threads or 1).remote(root, job.name): job
-            for job in jobs
+            task.options(num_cpus=job.config.threads).remote(root, job.name): job for job in jobs
         }
         while pending:
             for ready in ray.wait(list(pending), timeout=0.5)[0]:
@@ -64,6 +64,6 @@ def _train(root: Path, name: str) -> str:
             return ""
         except Exception as error:
             # The worker of a lost node can outlive it by some seconds, and holds the run's lock.
-            if "another process" not in str(error) or time.monotonic() > give_up:
+            if not isinstance(error, Locked) or time.monotonic() > give_up:
                 return describe(error)
             time.sleep(1)

@@ -12,7 +12,7 @@ from ...memory.checks import in_units
 from .. import importing
 from ..errors import describe
 from ..process import torch_settings
-from ..trainer import Trainer, new_memory
+from ..trainer import Trainer, bytes_a_transition, new_memory
 from .plan import Job
 from .published import protocol_of
 
@@ -20,8 +20,8 @@ WARM_UP_STEPS = 1_000
 
 
 class Costs(NamedTuple):
-    playing: float  # Seconds a step, before learning starts.
-    learning: float  # Seconds a step, after.
+    playing: float  # Seconds a step, without updates.
+    learning: float  # Seconds a step, with them.
     row_bytes: float
     weight_bytes: int
 
@@ -54,8 +54,8 @@ def print_estimates(jobs: list[Job], at_once: int) -> None:
         print(
             f"In all, {at_once} at a time: about {_clock(max(sum(seconds) / at_once, *seconds))}, "
             f"{in_units(most_ram * at_once)} of RAM and {in_units(disk)} of disk.\n"
-            "Measured here on each protocol's first env, without the final evaluation. "
-            "Other games can need several times the memory."
+            "Measured here on each protocol's first env, without the final evaluation or "
+            "validations that count episodes. Other games can need several times the memory."
         )
 
 
@@ -68,7 +68,7 @@ def _probe(config: Config) -> Costs:
         config,
         learning_starts=WARM_UP_STEPS,
         epsilon_start=config.epsilon_end,
-        threads=config.threads or 1,
+        random_warmup=False,  # Validations play by the network too.
     )
     network = importing.find_network(config.network)
     trainer = Trainer(config, None, network, new_memory(config))
@@ -89,5 +89,4 @@ def _probe(config: Config) -> Costs:
     finally:
         trainer.env.close()
     weights = sum(4 * p.numel() for p in trainer.agent.online.parameters())
-    assert trainer.memory._store
-    return Costs(playing, learning, trainer.memory._store.bytes_per_row(), weights)
+    return Costs(playing, learning, bytes_a_transition(trainer.memory, config), weights)

@@ -6,6 +6,7 @@ import io
 import math
 import re
 import textwrap
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from matplotlib.figure import Figure
 from .. import folder, plots
 from . import published, scores
 from .scores import Row
-from .tables import Table, all_tables, grouped, number
+from .tables import Table, all_tables, distinct, grouped, number
 
 STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; max-width: 72rem; margin: 2rem auto; padding: 0 1rem }
@@ -29,8 +30,9 @@ CURVES_NOTE = "Each line is one seed's training return. A star is the published 
 
 def write(rows: list[Row], out: Path) -> None:
     out.mkdir(parents=True, exist_ok=True)
+    _warn_of_repeats(rows)
     tables = all_tables(rows)
-    picture = base64.b64encode(curves(rows)).decode()
+    picture = base64.b64encode(curves(distinct(rows))).decode()
     page = [
         '<!doctype html><html lang="en"><meta charset="utf-8"><title>Relive report</title>',
         f'<meta name="viewport" content="width=device-width"><style>{STYLE}</style>',
@@ -48,6 +50,16 @@ def write(rows: list[Row], out: Path) -> None:
     for name, table in tables.items():
         folder.write_text(out / f"report-{name}.csv", scores.to_csv([table.columns, *table.lines]))
     print(f"Wrote {out / 'report.html'}, with its tables as Markdown and CSV")
+
+
+def _warn_of_repeats(rows: list[Row]) -> None:
+    played = [row for row in rows if row.curve]
+    if repeats := len(played) - len(distinct(played)):
+        warnings.warn(
+            f"{repeats} of the runs are left out, as each repeats another's protocol, env, steps "
+            "and seed. To compare settings such as threads or fused, report on each run's folder.",
+            stacklevel=1,
+        )
 
 
 def _text(cell: Any) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 
 from ...configs.values import nearest
 from ..errors import RunError
-from . import plan, report, scores, sweep
+from . import plan, report, scores, sweep, tables
 
 STUDIES: dict[str, dict[str, Any]] = {
     "classic": {
@@ -51,23 +51,26 @@ def reproduce(
     path = table or root / "scores.csv"
     study = STUDIES[name] | {"settings": STUDIES[name].get("settings", {}) | settings}
     jobs = {scores.unstarted(job.config).run: job for job in plan.jobs(**study)}
-    skipped = set() if repeat else jobs.keys() & _recorded(path, jobs)
+    held = _recorded(path, jobs)
+    skipped = set() if repeat else jobs.keys() & held
     if skipped:
         print(f"Skipping {len(skipped)} runs that {path} holds. --repeat runs them too.")
     if repeat and any((root / job.name).exists() for job in jobs.values()):
         print(f"Runs that are finished in {root} are kept. For fresh ones, give another --out.")
     left = [job for run, job in jobs.items() if run not in skipped]
+    if where.dry_run:
+        return sweep.run(left, root, where)
+    path.parent.mkdir(parents=True, exist_ok=True)
     code = sweep.run(
         left, root, where, lambda job: scores.add_to_table(scores.of_run(root / job.name), path)
     )
-    if not where.dry_run:
-        in_folder = {row.run: row for row in scores.collect(root)} if left else {}
-        report.write(list((_recorded(path, jobs) | in_folder).values()), root)
+    rows = scores.collect(root) if left else []
+    report.write(tables.distinct(rows if repeat else [*rows, *held.values()]), root)
     return code
 
 
 def _recorded(table: Path, runs: Iterable[scores.Run]) -> dict[scores.Run, scores.Row]:
-    """The finished rows of these runs, with those that they earned on the way."""
+    """The finished rows of these runs, at their full length and at earlier ones."""
     last_step = {(protocol, env, seed): steps for protocol, env, steps, seed in runs}
     return {
         row.run: row

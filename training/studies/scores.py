@@ -43,7 +43,7 @@ def unstarted(config: Config, error: str = "") -> Row:
 
 
 def of_run(path: Path, error: str = "") -> list[Row]:
-    """Its own row, after any that it earned on the way."""
+    """A row for each published length that it has passed, and then its own."""
     config, metrics = folder.read_config(path), folder.read_metrics(path)
     episodes = [(m["step"], m["episode_return"]) for m in metrics if "episode_return" in m]
     row = unstarted(config, error)._replace(curve=curve(episodes, config.steps))
@@ -53,10 +53,10 @@ def of_run(path: Path, error: str = "") -> list[Row]:
     if summary and folder.is_finished(summary, config):
         kind, score, seconds = (summary[key] for key in ("score_kind", "score", "train_seconds"))
         row = row._replace(status="finished", kind=kind, score=score, seconds=seconds)
-    return [*_on_the_way(row, config, metrics), row]
+    return [*_earlier(row, config, metrics), row]
 
 
-def _on_the_way(row: Row, config: Config, metrics: list[dict[str, Any]]) -> Iterator[Row]:
+def _earlier(row: Row, config: Config, metrics: list[dict[str, Any]]) -> Iterator[Row]:
     """A training return needs no evaluation, so it is known at each published length passed."""
     seconds = {line["step"]: line["seconds"] for line in metrics if "seconds" in line}
     for steps in lengths(row.protocol, row.env) if config.score == "training" else ():
@@ -138,5 +138,7 @@ def _parsed(
 
 
 def add_to_table(rows: list[Row], path: Path) -> None:
+    """A new row replaces its run's old one, unless only the old one has a curve."""
     held = read_table(path) if path.exists() else []
-    write_table({row.run: row for row in held + rows}.values(), path)
+    ranked = sorted(held + rows, key=lambda row: bool(row.curve))
+    write_table({row.run: row for row in ranked}.values(), path)

@@ -18,6 +18,7 @@ from ..progress import Display
 from .plan import Job
 
 PLANNED = "planned"  # Holds each run's config, and the error of each that failed.
+ERROR_MARK = "\nerror: "  # Before the cause in the log of a failed run.
 Outcomes = Iterator[tuple[Job, str] | None]  # A job with its error or "", or None while waiting.
 
 
@@ -43,12 +44,12 @@ def run(
     jobs: list[Job], root: Path, where: Where, on_finished: Callable[[Job], None] = lambda job: None
 ) -> int:
     """Returns the exit code: 1 if any run failed."""
-    left = [job for job in jobs if not _is_finished(job, root)]
-    at_once = where.jobs or max(
-        1, usable_cores() // max([1, *(job.config.threads for job in left)])
-    )
+    finished = {job.name for job in jobs if _is_finished(job, root)}
+    left = [_with_threads(job, root) for job in jobs if job.name not in finished]
+    most_threads = max((job.config.threads for job in left), default=1)
+    at_once = where.jobs or max(1, usable_cores() // most_threads)
     print(
-        f"{len(jobs)} runs in {root}: {len(jobs) - len(left)} finished, {len(left)} to do",
+        f"{len(jobs)} runs in {root}: {len(finished)} finished, {len(left)} to do",
         flush=True,
     )
     if where.dry_run:
@@ -59,12 +60,10 @@ def run(
     with folder.locked(root):
         (root / PLANNED).mkdir(exist_ok=True)
         for job in jobs:
-            if job not in left:
+            if job.name in finished:
                 on_finished(job)
         for job in left:
-            # One thread each does the most in all, and a run then repeats whatever ran beside it.
-            config = dataclasses.replace(job.config, threads=job.config.threads or 1)
-            folder.write_text(planned(root, job.name, "toml"), to_toml(config))
+            folder.write_text(planned(root, job.name, "toml"), to_toml(job.config))
             planned(root, job.name, "error").unlink(missing_ok=True)
         if where.ray:
             from .cluster import on_ray
@@ -78,6 +77,16 @@ def run(
         + f", {failures} failed" * bool(failures)
     )
     return int(failures > 0)
+
+
+def _with_threads(job: Job, root: Path) -> Job:
+    """Unless told, a run keeps the threads that it had, as others would round differently.
+
+    A new run gets one, which does the most in all, and repeats whatever runs beside it.
+    """
+    path = root / job.name
+    had = folder.read_config(path).threads if (path / folder.CONFIG).exists() else 0
+    return Job(job.name, dataclasses.replace(job.config, threads=job.config.threads or had or 1))
 
 
 def _is_finished(job: Job, root: Path) -> bool:
@@ -137,13 +146,7 @@ def _in_processes(jobs: list[Job], root: Path, at_once: int) -> Outcomes:
                 running.append((waiting[-1], _start(waiting.pop(), root)))
             for job, process in [pair for pair in running if pair[1].poll() is not None]:
                 running.remove((job, process))
-                said = planned(root, job.name, "log").read_text("utf-8", "replace")
-                cause = (
-                    said.rpartition("error: ")[2].strip()
-                    if "error: " in said
-                    else f"its process ended with code {process.returncode}"
-                )
-                yield job, cause if process.returncode else ""
+                yield job, _cause(planned(root, job.name, "log"), process.returncode)
             time.sleep(0.1)
             yield None
     finally:
@@ -151,6 +154,13 @@ def _in_processes(jobs: list[Job], root: Path, at_once: int) -> Outcomes:
             process.terminate()  # It saves a checkpoint first.
         for _, process in running:
             process.wait()
+
+
+def _cause(log: Path, exit_code: int) -> str:
+    if not exit_code:
+        return ""
+    _, has_said, cause = log.read_text("utf-8", "replace").rpartition(ERROR_MARK)
+    return cause.strip() if has_said else f"its process ended with code {exit_code}"
 
 
 def _start(job: Job, root: Path) -> subprocess.Popen:

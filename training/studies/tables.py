@@ -48,7 +48,10 @@ def distinct(rows: list[Row]) -> list[Row]:
     ids = {rom: env_id for env_id, rom in game_ids().items()}
     named = [row._replace(env=ids.get(find_rom(row.env) or "", row.env)) for row in rows]
     by_run = grouped(named, lambda row: row.run)
-    return [min(same, key=lambda row: row.status != "finished") for same in by_run.values()]
+    return [
+        max(same, key=lambda row: (row.status == "finished", bool(row.curve)))
+        for same in by_run.values()
+    ]
 
 
 def results(rows: list[Row]) -> Table:
@@ -141,7 +144,7 @@ def incomplete(rows: list[Row]) -> Table:
     lines = [(r.env, r.protocol, r.seed, r.status) for r in rows if r.status != "finished"]
     return Table(
         "Unfinished and failed runs",
-        "They count in no mean.",
+        "They count in no mean at their full length.",
         ("Env", "Protocol", "Seed", "Status"),
         lines,
     )

@@ -6,7 +6,7 @@ from pathlib import Path
 from ...configs import load
 from ..errors import describe
 from ..settings import FREE_ON_RESUME
-from .sweep import planned
+from .sweep import ERROR_MARK, planned
 
 
 def train_planned(root: Path, name: str) -> None:
@@ -21,4 +21,4 @@ if __name__ == "__main__":
     try:
         train_planned(Path(sys.argv[1]), sys.argv[2])
     except (Exception, KeyboardInterrupt) as error:
-        sys.exit(f"error: {describe(error)}")
+        sys.exit(ERROR_MARK + describe(error))
