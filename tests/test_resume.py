@@ -76,7 +76,7 @@ def test_a_solved_run_stops_until_it_is_asked_to_go_further():
     for _ in range(2):
         result = train(**best, stop_return=5, out="run", resume=True)
         assert (result.summary["steps"], result.summary["stopped_early"]) == (100, True)
-    assert scores.of_run(result.folder).status == "finished"
+    assert [row.status for row in scores.of_run(result.folder)] == ["finished"]
     assert train(out="run", resume=True, steps=200, quiet=True).summary["steps"] == 200
     assert (result.folder / "model-100.safetensors").exists()
 
