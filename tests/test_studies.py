@@ -206,6 +206,11 @@ def test_a_whole_run_outranks_a_longer_ones_score_at_its_length():
         assert scores.read_table(Path("table.csv")) == [kept]
 
 
+def test_the_page_keeps_a_seed_and_its_score_on_one_line():
+    page = report.as_html(tables.results([row(), row(seed=1, score=29.6)]))
+    assert "<td>0:&nbsp;14.8, 1:&nbsp;29.6</td>" in page
+
+
 def test_names_stay_text():
     name = '=cmd|"<script>x</script>" $a^$\n![a](b)'
     rows = [row(name, protocol=name, score=-3.0), row(name, 1, None, status=f"failed: {name}")]

@@ -19,11 +19,12 @@ from .scores import Row
 from .tables import Table, all_tables, distinct, grouped, number
 
 STYLE = """
-body { font: 15px/1.45 system-ui, sans-serif; max-width: 72rem; margin: 2rem auto; padding: 0 1rem }
-div { overflow-x: auto } img { max-width: 100% } p { color: #555 }
+body { font: 15px/1.45 system-ui, sans-serif; max-width: 90rem; margin: 2rem auto; padding: 0 1rem }
+div { overflow-x: auto } img { max-width: 100% } p { color: #555; max-width: 60rem }
 table { border-collapse: collapse; width: 100% } tr { border-bottom: 1px solid #ddd }
 th, td { padding: .35rem .6rem; text-align: left; vertical-align: top }
-.number { text-align: right; font-variant-numeric: tabular-nums; white-space: nowrap }
+td + td:not(.number) { min-width: 7em; overflow-wrap: anywhere }
+.number { text-align: right; font-variant-numeric: tabular-nums }
 """
 CURVES_NOTE = "Each line is one seed's training return. A star is the published score."
 
@@ -76,13 +77,10 @@ def as_html(table: Table) -> str:
 
     def line(tag: str, cells: tuple[Any, ...]) -> str:
         starts = [f'<{tag} class="number">' if numeric else f"<{tag}>" for numeric in is_number]
-        return (
-            "<tr>"
-            + "".join(
-                f"{s}{html.escape(_text(c))}</{tag}>" for s, c in zip(starts, cells, strict=True)
-            )
-            + "</tr>"
-        )
+        # A line must not break between a seed and its score.
+        texts = [re.sub(r"(?<=\d): ", ":&nbsp;", html.escape(_text(cell))) for cell in cells]
+        tagged = (f"{start}{text}</{tag}>" for start, text in zip(starts, texts, strict=True))
+        return f"<tr>{''.join(tagged)}</tr>"
 
     body = "\n".join([line("th", table.columns), *(line("td", cells) for cells in table.lines)])
     return f"<h2>{table.title}</h2><p>{table.note}</p><div><table>{body}</table></div>"
