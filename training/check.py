@@ -10,7 +10,7 @@ import numpy as np
 from ..agents import DQN
 from ..configs import Config
 from ..memory import ReplayMemory, checks
-from ..memory.nest import Nest, leaves, map_leaves, take
+from ..memory.nest import Nest, map_leaves, take
 from . import faults, importing
 from .envs import is_atari, make_captured, make_env
 from .errors import describe
@@ -120,16 +120,12 @@ def _compare(memory: ReplayMemory, seen: list[Seen], config: Config) -> None:
             )
             total = rewards.astype(np.float32) @ config.gamma ** np.arange(len(window))
             is_lost_life = config.life_loss_terminal and batch.terminated[row]
-            wrong["obs"] += not _same(take(batch.obs, row), first.obs)
-            wrong["next_obs"] += not _same(take(batch.next_obs, row), last.next_obs)
-            wrong["action"] += not _same(batch.action[row], first.action)
+            wrong["obs"] += not faults.same_bytes(take(batch.obs, row), first.obs)
+            wrong["next_obs"] += not faults.same_bytes(take(batch.next_obs, row), last.next_obs)
+            wrong["action"] += not faults.same_bytes(batch.action[row], first.action)
             wrong["reward"] += not np.isclose(batch.reward[row], total, 1e-5)
             wrong["terminated"] += batch.terminated[row] != last.terminated and not is_lost_life
     if +wrong or len(memory) != len(seen):
         raise AssertionError(
             f"the memory differs from what was seen, in {dict(+wrong)}. Please report this."
         )
-
-
-def _same(ours: Nest, theirs: Nest) -> bool:
-    return all(leaves(map_leaves(lambda a, b: a.tobytes() == b.tobytes(), ours, theirs)))

@@ -9,7 +9,7 @@ import gymnasium as gym
 import numpy as np
 
 from ..agents.actions import Actions
-from ..memory.nest import leaves, map_leaves
+from ..memory.nest import Nest, leaves, map_leaves
 from ..wrappers.spaces import bounds, map_space
 from .errors import describe
 
@@ -41,7 +41,7 @@ def _faults(env: gym.Env, twin: gym.Env, mask_key: str) -> Iterator[str]:
         return [moment for moment, _ in zip(_moments(env, mask_key), range(STEPS), strict=False)]
 
     played = play(env)
-    if any(not _equal(moment.obs, moment.copy) for moment in played):
+    if any(not same_bytes(moment.obs, moment.copy) for moment in played):
         yield "The env reuses its observation array, so earlier observations change. Return a copy."
     yield from dict.fromkeys(fault for moment in played for fault in _value_faults(env, moment))
     if not _repeats(played, play(twin)):
@@ -101,10 +101,10 @@ def _value_faults(env: gym.Env, moment: Moment) -> Iterator[str]:
             yield f"{name} has dtype {array.dtype}, but its space says {space.dtype}."
 
 
-def _equal(one: Any, other: Any) -> bool:
-    pairs = zip(leaves(one), leaves(other), strict=True)
-    return all(np.asarray(a).tobytes() == np.asarray(b).tobytes() for a, b in pairs)
+def same_bytes(one: Nest, other: Nest) -> bool:
+    same = map_leaves(lambda a, b: np.asarray(a).tobytes() == np.asarray(b).tobytes(), one, other)
+    return all(leaves(same))
 
 
 def _repeats(played: list[Moment], again: list[Moment]) -> bool:
-    return all(_equal(a[1:], b[1:]) for a, b in zip(played, again, strict=True))
+    return all(same_bytes(a[1:], b[1:]) for a, b in zip(played, again, strict=True))
