@@ -29,17 +29,28 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:minari")
 
 
 @pytest.mark.parametrize("fused", [True, False])
-def test_sb3_cartpole_makes_the_updates_of_stable_baselines3(fused):
-    env, memory = (
-        gym.make("CartPole-v1"),
-        filled(gym.make("CartPole-v1"), 300, capacity=300, gamma=0.99),
-    )
-    ours = DQN(env.observation_space, env.action_space, load("sb3-cartpole", fused=fused), seed=0)
+@pytest.mark.parametrize(
+    ("preset", "rate", "size", "gamma"),
+    [
+        ("sb3-cartpole", 2.3e-3, 64, 0.99),
+        ("sb3-acrobot", 6.3e-4, 128, 0.99),
+        ("sb3-mountaincar", 4e-3, 128, 0.98),
+        ("sb3-lunarlander", 6.3e-4, 128, 0.99),
+    ],
+)
+def test_the_zoos_presets_make_the_updates_of_stable_baselines3(preset, rate, size, gamma, fused):
+    if preset == "sb3-lunarlander":
+        pytest.importorskip("Box2D")
+    config = load(preset, fused=fused)
+    env = gym.make(config.env)
+    memory = filled(gym.make(config.env), 300, capacity=300, gamma=config.gamma)
+    ours = DQN(env.observation_space, env.action_space, config, seed=0)
     theirs = sb3.DQN(
         "MlpPolicy",
         env,
-        2.3e-3,
-        batch_size=64,
+        rate,
+        batch_size=size,
+        gamma=gamma,
         policy_kwargs={"net_arch": [256, 256]},
         target_update_interval=1,
         device="cpu",
@@ -49,7 +60,7 @@ def test_sb3_cartpole_makes_the_updates_of_stable_baselines3(fused):
         for their, our in zip(network.parameters(), ours.online.parameters(), strict=True):
             their.data.copy_(our.data)
     for _ in range(3):
-        batch = memory.sample(4 * 64)
+        batch = memory.sample(4 * config.batch_size)
         tensors = batch.to("cpu")
         columns = (
             tensors.obs,
@@ -62,7 +73,7 @@ def test_sb3_cartpole_makes_the_updates_of_stable_baselines3(fused):
         theirs.replay_buffer.sample = lambda *_, parts=parts, **__: ReplayBufferSamples(
             *next(parts)
         )
-        theirs.train(gradient_steps=4, batch_size=64)
+        theirs.train(gradient_steps=4, batch_size=size)
         ours.learn(batch, updates=4)
         theirs._on_step()
         ours.update_target()
