@@ -5,6 +5,7 @@ from helpers import QUICK, TESTS, flags, summary
 from PIL import Image
 
 from relive.training.cli import main
+from relive.training.faults import same_bytes
 
 FAULTY = f"{TESTS}/envs.py:Faulty"
 
@@ -97,3 +98,8 @@ def test_check_passes_a_sound_env(capsys, env):
 def test_check_names_each_fault(capsys, fault, message):
     code, said, _ = relive(capsys, "check", FAULTY, "--env-kwargs", f"{{fault = '{fault}'}}")
     assert code == 1 and message in said
+
+
+def test_check_counts_an_extra_key_as_a_difference():
+    assert same_bytes({"a": 1, "b": 2}, {"b": 2, "a": 1})
+    assert not same_bytes({"a": 1}, {"a": 1, "b": 2})

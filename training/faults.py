@@ -103,7 +103,7 @@ def _value_faults(env: gym.Env, moment: Moment) -> Iterator[str]:
 
 def same_bytes(one: Nest, other: Nest) -> bool:
     same = map_leaves(lambda a, b: np.asarray(a).tobytes() == np.asarray(b).tobytes(), one, other)
-    return all(leaves(same))
+    return all(leaves(same)) and len(leaves(one)) == len(leaves(other))
 
 
 def _repeats(played: list[Moment], again: list[Moment]) -> bool:
