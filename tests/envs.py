@@ -139,3 +139,21 @@ class Faulty(gym.Env):
             raise ZeroDivisionError("the simulator broke")
         reward = np.nan if self.has("reward") else 1.0
         return self.observe(), reward, self.left == 0 and not self.has("endless"), False, {}
+
+
+class MaskedByMethod(Masked):
+    """Gives its legal actions as sb3-contrib asks, and counts the illegal ones that it is given."""
+
+    illegal_actions = 0
+
+    def observe(self):
+        return super().observe()[0], {}
+
+    def action_masks(self):
+        return self.mask.astype(bool)
+
+    def step(self, action):
+        MaskedByMethod.illegal_actions += not self.mask[action]
+        self.left -= 1
+        obs, info = self.observe()
+        return obs, float(action), self.left == 0, False, info
