@@ -207,14 +207,6 @@ class ReplayMemory:
             if self._history:
                 self._history.stacks.pop(stream, None)
 
-    def _last_key(self, stream: Hashable) -> int:
-        return self._store.last_key(stream) if self._store else NONE
-
-    def _reopen(self, stream: Hashable, key: int) -> None:
-        """Let `stream` continue from a saved row, for a checkpoint that restores its envs."""
-        if self._store and self._rows.holds(key):
-            self._store.last_keys[stream] = key
-
     def forget_last(self, n: int) -> None:
         """Undo the newest `n` transitions. Those that they replaced do not come back."""
         with self._lock:

@@ -22,8 +22,8 @@ class Player:
 
     def __init__(self, env: Any, rng: np.random.Generator, mask_key: str) -> None:
         self.env, self.rng, self.count = env, rng, env.num_envs
-        self.is_atari: bool = env._quirks.is_ale
-        self._mask_key = mask_key if mask_key in env._what.state_keys else None
+        self.is_atari: bool = env.is_atari
+        self._mask_key = mask_key if mask_key in env.state_keys else None
         in_obs = mask_key in getattr(env.single_observation_space, "keys", tuple)()
         self._unused_mask_key = None if self._mask_key or in_obs or not mask_key else mask_key
         self.last_outcome: tuple = ()
@@ -38,7 +38,7 @@ class Player:
     def mask(self) -> Any:
         if self._mask_key is None:
             return None
-        mask = self.env._info[self._mask_key]
+        mask = self.env.latest_info[self._mask_key]
         return map_leaves(lambda *parts: np.stack(parts), *mask) if mask.dtype == object else mask
 
     def start(self) -> None:

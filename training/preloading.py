@@ -26,20 +26,20 @@ def preload(trainer: Trainer) -> None:
 def _episodes(source: str, trainer: Trainer) -> Iterator[Batch]:
     if Path(source).is_file() and Path(source).suffix not in (".hdf5", ".json"):
         return episodes(ReplayMemory.load(source))
-    keys = trainer.env._what.state_keys
+    keys = trainer.env.state_keys
     return episodes(load_minari(source, ReplayMemory(trainer.config.capacity), state_keys=keys))
 
 
 def _add(trainer: Trainer, steps: Batch) -> None:
     """Store them as the wrapper would have, had the agent played them."""
-    env, rows, keys = trainer.env, (len(steps),), trainer.env._what.state_keys
+    env, rows, keys = trainer.env, (len(steps),), trainer.env.state_keys
     if missing := [key for key in keys if key not in steps.next_extras]:
         raise ValueError(f"it lacks the env's {missing[0]!r}")
     try:
         read = Reader(env.single_observation_space, "obs", rows).read
         obs, next_obs = read(steps.obs), read(steps.next_obs)
     except ValueError:
-        if not env._stacker.depth:
+        if trainer.config.frame_stack == 1 or env.is_atari:
             raise
         obs, next_obs = _stacked(trainer, steps)
     trainer.memory.add_batch(

@@ -50,7 +50,7 @@ class ReplayablePlayer(Player):
             "actions": list(self._actions),
             "checksums": self._checksums_with_obs(),
             "returns": self.returns.tolist(),
-            "last_keys": [self.env.memory._last_key(stream) for stream in self.env._streams],
+            "last_keys": self.env.open_episodes(),
         }
 
     def restore(self, state: dict[str, Any], any_legal_actions: Callable[[], np.ndarray]) -> None:
@@ -64,7 +64,7 @@ class ReplayablePlayer(Player):
             i for i, (ours, saved) in enumerate(zip(now, then, strict=True)) if ours != saved
         }
         for i in set(range(self.count)) - astray:
-            self.env.memory._reopen(self.env._streams[i], state["last_keys"][i])
+            self.env.reopen_episode(i, state["last_keys"][i])
         if astray:
             warnings.warn(
                 "The env did not repeat itself when given the same seed and actions, so its open "

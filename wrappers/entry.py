@@ -5,7 +5,7 @@ from typing import Any
 
 import gymnasium as gym
 
-from ..memory import ReplayMemory
+from ..memory import ReplayMemory, inside
 from ..memory.stacking import check_stacking
 from .recording import Hook, Recording
 from .single import Capture
@@ -65,5 +65,5 @@ def stacking_for(
         raise ValueError(
             f"frame_stack is {depth} here and {memory.frame_stack} in the memory. Set only one."
         )
-    memory._known_stack = memory._known_stack or depth
+    inside.expect_stacks(memory, depth)
     return depth, memory.padding if padding == "reset" else padding

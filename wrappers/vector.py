@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 from gymnasium.vector.utils import batch_space
 
-from ..memory import ReplayMemory
+from ..memory import ReplayMemory, inside
 from ..memory.nest import Nest, leaves, map_leaves, take
 from .quirks import Quirks
 from .recording import Info, Recording, Step, merge_info, snapshot
@@ -36,6 +36,22 @@ class VectorCapture(SharesMemory, VectorWrapper):
         self._obs: Nest = None  # What the agent acts on next, or None if a reset must come first.
         self._info: Info = {}
         self._ended = np.zeros(n, bool)  # Envs whose episode is over and that are not yet reset.
+        # What a run needs to know of its env.
+        self.is_atari = self._quirks.is_ale
+        self.state_keys = what.state_keys
+
+    @property
+    def latest_info(self) -> Info:
+        """The `info` that came with each env's current observation, if anything reads `info`."""
+        return self._info
+
+    def open_episodes(self) -> list[int]:
+        """The key of each env's newest transition, for `reopen_episode`."""
+        return [inside.last_key(self.memory, stream) for stream in self._streams]
+
+    def reopen_episode(self, env: int, key: int) -> None:
+        """Link the next step of `env` to a transition from before the memory was saved."""
+        inside.reopen(self.memory, self._streams[env], key)
 
     def reset(self, *, seed: Any = None, options: Any = None) -> tuple[Any, Info]:
         fresh, before = self._reset_mask(options), self._obs
