@@ -2,21 +2,25 @@
 
 import logging
 import os
-import time
+import signal
 import warnings
 from pathlib import Path
 from typing import Any
 
-from ..errors import Locked, RunError, describe
-from .plan import Job
-from .sweep import Outcomes, planned
-from .worker import train_planned
+from ..errors import RunError, Stopped
+from . import worker
+from .plan import Job, Outcomes
+from .sweep_folder import cause_of_failure, planned
 
 LOST_WORKERS_PER_RUN = 10
-LOCK_WAIT_SECONDS = 60
+
+
+class Preempted(Exception):
+    """A signal stopped a worker, which saved its run first. Ray retries the task."""
 
 
 def on_ray(jobs: list[Job], root: Path, address: str, gpus: float) -> Outcomes:
+    """Give each run a task on the cluster at `address`, with its threads and a share of a GPU."""
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     try:
         import ray
@@ -26,17 +30,23 @@ def on_ray(jobs: list[Job], root: Path, address: str, gpus: float) -> Outcomes:
     try:
         most_threads = max((job.config.threads for job in jobs), default=1)
         _warn_if_no_node_fits(ray.nodes(), most_threads, gpus)
-        task = ray.remote(max_retries=LOST_WORKERS_PER_RUN, max_calls=1, num_gpus=gpus)(_train)
-        pending = {
-            task.options(num_cpus=job.config.threads).remote(root, job.name): job for job in jobs
+        options: dict[str, Any] = {
+            "max_retries": LOST_WORKERS_PER_RUN,
+            "retry_exceptions": [Preempted],
+            "max_calls": 1,
+            "num_gpus": gpus,
         }
+        task = ray.remote(**options)(run_task)
+        pending = {task.options(num_cpus=job.config.threads).remote(root, job): job for job in jobs}
         while pending:
-            for ready in ray.wait(list(pending), timeout=0.5)[0]:
+            ended, _ = ray.wait(list(pending), timeout=0.5)
+            for reference in ended:
+                job = pending.pop(reference)
                 try:
-                    error = ray.get(ready)
+                    cause = ray.get(reference)
                 except ray.exceptions.RayError as lost:
-                    error = str(lost)
-                yield pending.pop(ready), error
+                    cause = cause_of_failure(root, job.name, job.config, otherwise=str(lost))
+                yield job, cause
             yield None
     finally:
         ray.shutdown()
@@ -53,17 +63,22 @@ def _warn_if_no_node_fits(nodes: list[Any], cpus: int, gpus: float) -> None:
         )
 
 
-def _train(root: Path, name: str) -> str:
-    """Ray calls this again when it loses the worker, and the run goes on from its checkpoint."""
-    config, give_up = planned(root, name, "toml"), time.monotonic() + LOCK_WAIT_SECONDS
-    if not config.exists():
+def run_task(root: Path, job: Job) -> str:
+    """Train one run on a node, and return the cause of its failure or "".
+
+    Ray calls this again when it loses the worker, and the run goes on from its checkpoint.
+    """
+    if not planned(root, job.name, "toml").exists():
         return f"a worker cannot see {root}. Give --out a folder on storage that all nodes share."
-    while True:
-        try:
-            train_planned(root, name)
-            return ""
-        except Exception as error:
-            # The worker of a lost node can outlive it by some seconds, and holds the run's lock.
-            if not isinstance(error, Locked) or time.monotonic() > give_up:
-                return describe(error)
-            time.sleep(1)
+    # Ray's handler raises SystemExit, which would pass for the env's own. Until the run takes the
+    # signal over there is nothing to save, so the worker can simply die and be replaced.
+    rays_handler = signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    try:
+        worker.attempt(root, job.name)
+    except Stopped as stop:
+        # Ray takes any KeyboardInterrupt for a cancellation, which it never retries.
+        raise Preempted(str(stop)) from None
+    finally:
+        signal.signal(signal.SIGTERM, rays_handler)
+    # The files are read here, since shared storage can show them to other nodes with a delay.
+    return cause_of_failure(root, job.name, job.config, otherwise="it ended before it was done")

@@ -2,21 +2,18 @@
 
 import base64
 import html
-import io
-import math
 import re
 import textwrap
 import warnings
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from matplotlib.figure import Figure
-
-from .. import folder, plots
-from . import published, scores
-from .scores import Row
-from .tables import Table, all_tables, distinct, grouped, number
+from .. import folder
+from . import cells
+from .curves import NOTE as CURVES_NOTE
+from .curves import curves
+from .rows import Row
+from .tables import Table, all_tables, distinct, number
 
 STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; max-width: 90rem; margin: 2rem auto; padding: 0 1rem }
@@ -26,10 +23,10 @@ th, td { padding: .35rem .6rem; text-align: left; vertical-align: top }
 td + td:not(.number) { min-width: 7em; overflow-wrap: anywhere }
 .number { text-align: right; font-variant-numeric: tabular-nums }
 """
-CURVES_NOTE = "Each line is one seed's training return. A star is the published score."
 
 
 def write(rows: list[Row], out: Path) -> None:
+    """Write report.html, report.md and a CSV file for each table into the folder `out`."""
     out.mkdir(parents=True, exist_ok=True)
     _warn_of_repeats(rows)
     tables = all_tables(rows)
@@ -49,16 +46,16 @@ def write(rows: list[Row], out: Path) -> None:
     for stale in ("aggregates", "incomplete"):
         (out / f"report-{stale}.csv").unlink(missing_ok=True)
     for name, table in tables.items():
-        folder.write_text(out / f"report-{name}.csv", scores.to_csv([table.columns, *table.lines]))
+        folder.write_text(out / f"report-{name}.csv", as_csv(table))
     print(f"Wrote {out / 'report.html'}, with its tables as Markdown and CSV")
 
 
 def _warn_of_repeats(rows: list[Row]) -> None:
-    played = [row for row in rows if row.curve]
+    played = [row for row in rows if row.is_finished and row.curve]
     if repeats := len(played) - len(distinct(played)):
         warnings.warn(
             f"{repeats} of the runs are left out, as each repeats another's protocol, env, steps "
-            "and seed. To compare settings such as threads or fused, report on each run's folder.",
+            "and seed. To compare settings such as threads or fused, give each a label.",
             stacklevel=1,
         )
 
@@ -69,61 +66,37 @@ def _text(cell: Any) -> str:
     return "" if cell is None else cell
 
 
+def as_csv(table: Table) -> str:
+    """The table with its numbers in full, and no text that a spreadsheet would run."""
+    lines = [table.columns, *table.lines]
+    return cells.to_csv([cells.as_text(cell) for cell in line] for line in lines)
+
+
 def as_html(table: Table) -> str:
+    """The table under its title and note, with all text escaped."""
     is_number = [
         not any(isinstance(cell, str) for cell in column)
         for column in zip(*table.lines, strict=True)
     ]
 
-    def line(tag: str, cells: tuple[Any, ...]) -> str:
+    def line(tag: str, values: tuple[Any, ...]) -> str:
         starts = [f'<{tag} class="number">' if numeric else f"<{tag}>" for numeric in is_number]
         # A line must not break between a seed and its score.
-        texts = [re.sub(r"(?<=\d): ", ":&nbsp;", html.escape(_text(cell))) for cell in cells]
+        texts = [re.sub(r"(?<=\d): ", ":&nbsp;", html.escape(_text(cell))) for cell in values]
         tagged = (f"{start}{text}</{tag}>" for start, text in zip(starts, texts, strict=True))
         return f"<tr>{''.join(tagged)}</tr>"
 
-    body = "\n".join([line("th", table.columns), *(line("td", cells) for cells in table.lines)])
+    body = "\n".join([line("th", table.columns), *(line("td", values) for values in table.lines)])
     return f"<h2>{table.title}</h2><p>{table.note}</p><div><table>{body}</table></div>"
 
 
 def as_markdown(table: Table) -> str:
-    def line(cells: tuple[Any, ...]) -> str:
-        plain = (re.sub(r"([\\`*_\[\]<>|&~$])", r"\\\1", " ".join(_text(c).split())) for c in cells)
+    """The table under its title and note, with all text escaped and each row on one line."""
+
+    def line(values: tuple[Any, ...]) -> str:
+        texts = (" ".join(_text(cell).split()) for cell in values)
+        plain = (re.sub(r"([\\`*_\[\]<>|&~$])", r"\\\1", text) for text in texts)
         return f"| {' | '.join(plain)} |"
 
     head = [f"## {table.title}", "", textwrap.fill(table.note, 100), "", line(table.columns)]
     return "\n".join([*head, "|---" * len(table.columns) + "|", *map(line, table.lines), ""])
-
-
-def curves(rows: list[Row]) -> bytes:
-    """A PNG with a panel for each env and length."""
-    panels = grouped([row for row in rows if row.curve], lambda row: (row.env, row.steps))
-    across = max(1, min(3, len(panels)))
-    down = max(1, math.ceil(len(panels) / across))
-    figure = Figure(figsize=(3.8 * across, 2.7 * down), layout="constrained")
-    for place, ((env, steps), runs) in enumerate(panels.items(), 1):
-        axes = figure.add_subplot(down, across, place)
-        for color, (protocol, seeds) in enumerate(grouped(runs, lambda row: row.protocol).items()):
-            for run in seeds:
-                x, y = np.linspace(0, steps, len(run.curve) + 1)[1:], np.array(run.curve)
-                label = plots.as_text(textwrap.fill(protocol, 45)) if run is seeds[0] else ""
-                axes.plot(
-                    x[~np.isnan(y)],
-                    y[~np.isnan(y)],
-                    ".-",
-                    color=f"C{color}",
-                    label=label,
-                    linewidth=1,
-                    markersize=2,
-                    alpha=0.75,
-                )
-            if theirs := published.figure(protocol, env, steps):
-                axes.plot(
-                    steps, theirs[0], "*", color=f"C{color}", markersize=12, markeredgecolor="black"
-                )
-        plots.style(axes, env[-45:])
-        axes.legend(fontsize=7, framealpha=0.7)
-    figure.supxlabel("steps" if panels else "no episodes yet", fontsize=9)
-    picture = io.BytesIO()
-    figure.savefig(picture, format="png", dpi=100)
-    return picture.getvalue()

@@ -7,6 +7,7 @@ from typing import Any
 from ...configs.values import nearest
 from ..errors import RunError
 from . import plan, report, scores, sweep, tables
+from .rows import Row, Run
 
 STUDIES: dict[str, dict[str, Any]] = {
     "classic": {
@@ -45,14 +46,17 @@ def reproduce(
     repeat: bool,
     where: sweep.Where,
 ) -> int:
-    """`settings` are those that leave the protocol alone, such as the threads."""
+    """Run a study in `root`, add its scores to `table` and report. Returns the exit code.
+
+    `settings` are those that leave the protocol alone, such as the threads.
+    """
     if name not in STUDIES:
         raise RunError(f"{name!r} is no study. Did you mean {nearest(name, STUDIES)}?")
     path = table or root / "scores.csv"
     study = STUDIES[name] | {"settings": STUDIES[name].get("settings", {}) | settings}
     jobs = {scores.unstarted(job.config).run: job for job in plan.jobs(**study)}
     held = _recorded(path, jobs)
-    skipped = set() if repeat else jobs.keys() & held
+    skipped = set() if repeat else jobs.keys() & {row.run for row in held}
     if skipped:
         print(f"Skipping {len(skipped)} runs that {path} holds. --repeat runs them too.")
     if repeat and any((root / job.name).exists() for job in jobs.values()):
@@ -65,16 +69,20 @@ def reproduce(
         left, root, where, lambda job: scores.add_to_table(scores.of_run(root / job.name), path)
     )
     rows = scores.collect(root) if left else []
-    report.write(tables.distinct(rows if repeat else [*rows, *held.values()]), root)
+    if not repeat:
+        # A run that was given a label in the table must not appear again without it.
+        labelled = {row.run for row in held if row.label}
+        rows = [row for row in rows if row.label or row.run not in labelled] + held
+    report.write(tables.distinct(rows), root)
     return code
 
 
-def _recorded(table: Path, runs: Iterable[scores.Run]) -> dict[scores.Run, scores.Row]:
+def _recorded(table: Path, runs: Iterable[Run]) -> list[Row]:
     """The finished rows of these runs, at their full length and at earlier ones."""
     last_step = {(protocol, env, seed): steps for protocol, env, steps, seed in runs}
-    return {
-        row.run: row
-        for row in (scores.read_table(table) if table.exists() else [])
-        if row.status == "finished"
-        and row.steps <= last_step.get((row.protocol, row.env, row.seed), -1)
-    }
+    rows = scores.read_table(table) if table.exists() else []
+    return [
+        row
+        for row in rows
+        if row.is_finished and row.steps <= last_step.get((row.protocol, row.env, row.seed), -1)
+    ]

@@ -1,12 +1,10 @@
-"""The scores of runs as rows, from their folders or from a CSV table."""
+"""The scores of runs as rows, read from their folders."""
 
-import csv
-import io
 import math
 import statistics
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from ...configs import Config, load
 from .. import folder
@@ -14,45 +12,55 @@ from ..errors import RunError
 from ..importing import NAMELESS
 from ..summary import training_return
 from .published import lengths, protocol_of
-from .sweep import PLANNED, planned
+from .rows import Row
+from .score_table import add_to_table, read_table, write_table
+from .sweep_folder import PLANNED, planned, read_error
+
+# Scripts that keep a table of scores find all that they need here.
+__all__ = [
+    "Row",
+    "add_to_table",
+    "collect",
+    "curve",
+    "of_run",
+    "read_table",
+    "unstarted",
+    "write_table",
+]
 
 CURVE_POINTS = 20
-FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")
-Run = tuple[str, str, int, int]  # Protocol, env, steps and seed.
-
-
-class Row(NamedTuple):
-    protocol: str
-    env: str
-    steps: int
-    seed: int
-    status: str  # finished, unfinished, or failed with the cause.
-    kind: str
-    score: float | None = None
-    seconds: float | None = None
-    curve: tuple[float, ...] = ()  # The mean training return in each twentieth of the run, or NaN.
-
-    @property
-    def run(self) -> Run:
-        return self[:4]
 
 
 def unstarted(config: Config, error: str = "") -> Row:
-    run = protocol_of(config), config.env, config.steps, config.seed
-    return Row(*run, f"failed: {error}" if error else "unfinished", config.score)
+    """The row of a run that has no score yet, or that failed with `error`."""
+    label = getattr(config, "label", "")
+    return Row(
+        protocol=protocol_of(config),
+        env=config.env,
+        steps=config.steps,
+        seed=config.seed,
+        status=f"failed: {error}" if error else "unfinished",
+        kind=config.score,
+        label=" ".join(label.split()),  # Labels that look the same in a report are the same.
+    )
 
 
 def of_run(path: Path, error: str = "") -> list[Row]:
-    """A row for each published length that it has passed, and then its own."""
-    config, metrics = folder.read_config(path), folder.read_metrics(path)
+    """A row for each published length that the run in `path` has passed, and then its own."""
+    config = folder.read_config(path)
+    metrics = folder.read_metrics(path)
     episodes = [(m["step"], m["episode_return"]) for m in metrics if "episode_return" in m]
     row = unstarted(config, error)._replace(curve=curve(episodes, config.steps))
     if config.env == NAMELESS:  # Nothing says that two such runs had the same env.
         row = row._replace(env=f"{NAMELESS} {path.name}")
     summary = folder.read_summary(path)
     if summary and folder.is_finished(summary, config):
-        kind, score, seconds = (summary[key] for key in ("score_kind", "score", "train_seconds"))
-        row = row._replace(status="finished", kind=kind, score=score, seconds=seconds)
+        row = row._replace(
+            status="finished",
+            kind=summary["score_kind"],
+            score=summary["score"],
+            seconds=summary["train_seconds"],
+        )
     return [*_earlier(row, config, metrics), row]
 
 
@@ -68,6 +76,7 @@ def _earlier(row: Row, config: Config, metrics: list[dict[str, Any]]) -> Iterato
 
 
 def curve(episodes: Iterable[tuple[int, float]], steps: int) -> tuple[float, ...]:
+    """The mean return in each twentieth of `steps`, from each episode's last step and return."""
     parts: list[list[float]] = [[] for _ in range(CURVE_POINTS)]
     for step, total in episodes:
         parts[min((step - 1) * CURVE_POINTS // steps, CURVE_POINTS - 1)].append(total)
@@ -84,61 +93,10 @@ def collect(root: Path) -> list[Row]:
 
 
 def _rows(path: Path, has_started: bool) -> list[Row]:
-    failure = planned(path.parent, path.name, "error")
-    error = failure.read_text("utf-8").partition("\n")[0] if failure.exists() else ""
+    error = read_error(path.parent, path.name).partition("\n")[0]
     try:
         if has_started:
             return of_run(path, error)
         return [unstarted(load(planned(path.parent, path.name, "toml")), error)]
     except (RunError, ValueError, KeyError) as damage:
         return [Row("unknown", path.name, 0, 0, f"failed: cannot be read: {damage}", kind="")]
-
-
-def to_csv(lines: Iterable[Sequence[Any]]) -> str:
-    """Text that a spreadsheet would run as a formula gets an apostrophe in front."""
-    text = io.StringIO()
-    for line in lines:
-        cells = [
-            f"'{c}" if isinstance(c, str) and c.startswith(FORMULA_STARTS) else c for c in line
-        ]
-        csv.writer(text, lineterminator="\n").writerow(cells)
-    return text.getvalue()
-
-
-def write_table(rows: Iterable[Row], path: Path) -> None:
-    lines = [
-        (
-            *row[:6],
-            row.score and round(row.score, 4),
-            row.seconds,
-            "[" + " ".join(f"{x:.4g}" for x in row.curve) + "]",
-        )
-        for row in sorted(rows, key=lambda row: row.run)
-    ]
-    folder.write_text(path, to_csv([Row._fields, *lines]))
-
-
-def read_table(path: Path) -> list[Row]:
-    try:
-        with path.open(encoding="utf-8-sig", newline="") as file:
-            header, *lines = filter(None, csv.reader(file))
-        if tuple(header) != Row._fields:
-            raise ValueError(f"its columns must be {', '.join(Row._fields)}")
-        return [_parsed(*(cell.removeprefix("'") for cell in line)) for line in lines]
-    except (ValueError, TypeError, csv.Error) as error:
-        raise RunError(f"{path} is not a table of scores: {error}") from None
-
-
-def _parsed(
-    protocol: str, env: str, steps: str, seed: str, status: str, kind: str, *figures: str
-) -> Row:
-    score, seconds = (float(text) if text else None for text in figures[:-1])
-    points = tuple(map(float, figures[-1].strip("[]").split()))
-    return Row(protocol, env, int(steps), int(seed), status, kind, score, seconds, points)
-
-
-def add_to_table(rows: list[Row], path: Path) -> None:
-    """A new row replaces its run's old one, unless only the old one has a curve."""
-    held = read_table(path) if path.exists() else []
-    ranked = sorted(held + rows, key=lambda row: bool(row.curve))
-    write_table({row.run: row for row in ranked}.values(), path)

@@ -1,12 +1,8 @@
 """Running a list of jobs to their end: here in processes, or on a Ray cluster."""
 
 import dataclasses
-import os
-import subprocess
-import sys
-import time
-from collections.abc import Callable, Iterator
-from contextlib import closing, suppress
+from collections.abc import Callable
+from contextlib import closing
 from pathlib import Path
 
 from ...configs import ConfigError
@@ -15,15 +11,16 @@ from .. import folder, settings
 from ..errors import RunError, Stopped
 from ..process import StopRequests, usable_cores
 from ..progress import Display
-from .plan import Job
-
-PLANNED = "planned"  # Holds each run's config, and the error of each that failed.
-ERROR_MARK = "\nerror: "  # Before the cause in the log of a failed run.
-Outcomes = Iterator[tuple[Job, str] | None]  # A job with its error or "", or None while waiting.
+from .cluster import on_ray
+from .plan import Job, Outcomes
+from .processes import in_processes
+from .sweep_folder import PLANNED, planned, step_of, write_error
 
 
 @dataclasses.dataclass(frozen=True)
 class Where:
+    """Where the runs go: to `jobs` processes here, to a Ray cluster, or nowhere in a dry run."""
+
     jobs: int | None = None
     ray: str | None = None
     gpus: float = 0
@@ -36,24 +33,20 @@ class Where:
             raise RunError("--gpus is a share from 0 to 1, and needs --ray. Here, use --device.")
 
 
-def planned(root: Path, name: str, suffix: str) -> Path:
-    return root / PLANNED / f"{name}.{suffix}"
-
-
 def run(
     jobs: list[Job], root: Path, where: Where, on_finished: Callable[[Job], None] = lambda job: None
 ) -> int:
-    """Returns the exit code: 1 if any run failed."""
+    """Train the jobs that are not finished in `root`. Returns the exit code: 1 if any failed.
+
+    `on_finished` is called for every finished job, including those of earlier calls.
+    """
     finished = {job.name for job in jobs if _is_finished(job, root)}
-    left = [_with_threads(job, root) for job in jobs if job.name not in finished]
+    left = [_with_resources(job, root, where) for job in jobs if job.name not in finished]
     most_threads = max((job.config.threads for job in left), default=1)
     at_once = where.jobs or max(1, usable_cores() // most_threads)
-    print(
-        f"{len(jobs)} runs in {root}: {len(finished)} finished, {len(left)} to do",
-        flush=True,
-    )
+    print(f"{len(jobs)} runs in {root}: {len(finished)} finished, {len(left)} to do", flush=True)
     if where.dry_run:
-        from .estimate import print_estimates
+        from .estimate import print_estimates  # Only a dry run needs torch in this process.
 
         print_estimates(left, at_once)
         return 0
@@ -66,30 +59,30 @@ def run(
             folder.write_text(planned(root, job.name, "toml"), to_toml(job.config))
             planned(root, job.name, "error").unlink(missing_ok=True)
         if where.ray:
-            from .cluster import on_ray
-
             outcomes = on_ray(left, root.resolve(), where.ray, where.gpus)
         else:
-            outcomes = _in_processes(left, root, at_once)
+            outcomes = in_processes(left, root, at_once)
         failures = _follow(outcomes, left, root, on_finished)
-    print(
-        f"{len(jobs) - failures} of {len(jobs)} runs are finished"
-        + f", {failures} failed" * bool(failures)
-    )
+    failed = f", {failures} failed" if failures else ""
+    print(f"{len(jobs) - failures} of {len(jobs)} runs are finished{failed}")
     return int(failures > 0)
 
 
-def _with_threads(job: Job, root: Path) -> Job:
-    """Unless told, a run keeps the threads that it had, as others would round differently.
-
-    A new run gets one, which does the most in all, and repeats whatever runs beside it.
-    """
+def _with_resources(job: Job, root: Path, where: Where) -> Job:
+    """Settle the threads and the device that the job leaves open."""
+    # A run keeps the threads that it had, as another number would round differently. A new run
+    # gets one, which does the most in all, and repeats whatever runs beside it.
     path = root / job.name
     had = folder.read_config(path).threads if (path / folder.CONFIG).exists() else 0
-    return Job(job.name, dataclasses.replace(job.config, threads=job.config.threads or had or 1))
+    config = dataclasses.replace(job.config, threads=job.config.threads or had or 1)
+    # Ray does not hide a node's GPUs from a task that reserved none.
+    if where.ray and not where.gpus and config.device == "auto":
+        config = dataclasses.replace(config, device="cpu")
+    return Job(job.name, config)
 
 
 def _is_finished(job: Job, root: Path) -> bool:
+    """Also refuses a folder whose run has other settings than the job."""
     path = root / job.name
     if (path / folder.CONFIG).exists():
         try:
@@ -106,64 +99,28 @@ def _is_finished(job: Job, root: Path) -> bool:
 def _follow(
     outcomes: Outcomes, jobs: list[Job], root: Path, on_finished: Callable[[Job], None]
 ) -> int:
-    done = failures = 0
+    """Show the progress and each outcome as it comes. Returns the number of failures."""
+    done = 0
+    failures = 0
     display = Display(sum(job.config.steps for job in jobs), 0, quiet=False)
-    with StopRequests() as stops, closing(display), closing(outcomes):  # type: ignore[type-var]
+    with StopRequests() as stops, closing(display), closing(outcomes):
         for outcome in outcomes:
             try:
                 stops.check()
             except Stopped as stop:
-                raise Stopped(
-                    stop.signal_number, "Stopped. Run the same command to go on."
-                ) from None
+                message = "Stopped. Run the same command to go on."
+                raise Stopped(stop.signal_number, message) from None
             if outcome:
-                job, error = outcome
-                done, failures = done + 1, failures + bool(error)
-                if error:
-                    folder.write_text(planned(root, job.name, "error"), error)
+                job, cause = outcome
+                done += 1
+                if cause:
+                    failures += 1
+                    write_error(root, job.name, cause)  # A worker that died could not.
+                    print(f"{job.name}: FAILED: {cause}", flush=True)
                 else:
                     on_finished(job)
-                print(f"{job.name}: {f'FAILED: {error}' if error else 'finished'}", flush=True)
+                    print(f"{job.name}: finished", flush=True)
             if display.is_due:
-                steps = sum(_last_step(root / job.name) for job in jobs)
+                steps = sum(step_of(root / job.name) for job in jobs)
                 display.show(steps, f"{done} of {len(jobs)} runs done")
     return failures
-
-
-def _last_step(path: Path) -> int:
-    with suppress(OSError, ValueError, IndexError), (path / folder.METRICS).open("rb") as file:
-        file.seek(max(0, file.seek(0, os.SEEK_END) - 1000))
-        return int(file.read().rsplit(b'{"step": ', 1)[1].split(b",")[0])
-    return 0
-
-
-def _in_processes(jobs: list[Job], root: Path, at_once: int) -> Outcomes:
-    """A process for each run, so that even a crash takes no other with it."""
-    waiting, running = jobs[::-1], list[tuple[Job, subprocess.Popen]]()
-    try:
-        while waiting or running:
-            while waiting and len(running) < at_once:
-                running.append((waiting[-1], _start(waiting.pop(), root)))
-            for job, process in [pair for pair in running if pair[1].poll() is not None]:
-                running.remove((job, process))
-                yield job, _cause(planned(root, job.name, "log"), process.returncode)
-            time.sleep(0.1)
-            yield None
-    finally:
-        for _, process in running:
-            process.terminate()  # It saves a checkpoint first.
-        for _, process in running:
-            process.wait()
-
-
-def _cause(log: Path, exit_code: int) -> str:
-    if not exit_code:
-        return ""
-    _, has_said, cause = log.read_text("utf-8", "replace").rpartition(ERROR_MARK)
-    return cause.strip() if has_said else f"its process ended with code {exit_code}"
-
-
-def _start(job: Job, root: Path) -> subprocess.Popen:
-    command = [sys.executable, "-m", "relive.training.studies.worker", root.resolve(), job.name]
-    with planned(root, job.name, "log").open("wb") as log:
-        return subprocess.Popen(list(map(str, command)), stdout=log, stderr=log)

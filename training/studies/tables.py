@@ -1,39 +1,33 @@
 """The tables of a report, as plain values."""
 
 import statistics
-from collections import defaultdict
-from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ...wrappers.atari_pipeline import find_rom, game_ids
 from . import aggregates, published
-from .scores import Row
+from .rows import Row, group_names, grouped
 
 KINDS = {"last": "last evaluation", "best": "best, evaluated again", "training": "training return"}
 
 
 class Table(NamedTuple):
+    """A table with the note that explains it. Its cells are text, numbers or None."""
+
     title: str
     note: str
     columns: tuple[str, ...]
     lines: list[tuple[Any, ...]]
 
 
-def grouped(rows: Iterable[Row], key: Callable[[Row], Any]) -> dict[Any, list[Row]]:
-    groups = defaultdict(list)
-    for row in sorted(rows, key=lambda row: (row.env, row.run)):
-        groups[key(row)].append(row)
-    return groups
-
-
 def number(value: float) -> str:
+    """Four significant digits, or all the digits of a large number."""
     return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
 
 
 def all_tables(rows: list[Row]) -> dict[str, Table]:
-    """By the name of their CSV file. A table with no lines is left out."""
+    """A report's tables, by the name of their CSV file. A table with no lines is left out."""
     rows = distinct(rows)
     tables = {
         "results": results(rows),
@@ -44,82 +38,73 @@ def all_tables(rows: list[Row]) -> dict[str, Table]:
 
 
 def distinct(rows: list[Row]) -> list[Row]:
-    """A seed that was run twice counts once, and a game has one id."""
+    """Keep one row of a seed that was run twice under one label, and give a game one id."""
     ids = {rom: env_id for env_id, rom in game_ids().items()}
     named = [row._replace(env=ids.get(find_rom(row.env) or "", row.env)) for row in rows]
-    by_run = grouped(named, lambda row: row.run)
-    return [
-        max(same, key=lambda row: (row.status == "finished", bool(row.curve)))
-        for same in by_run.values()
-    ]
+    repeats = grouped(named, lambda row: row.key)
+    return [max(same, key=lambda row: row.rank) for same in repeats.values()]
 
 
 def results(rows: list[Row]) -> Table:
-    lines = []
-    for (protocol, env, steps), runs in grouped(rows, lambda row: row[:3]).items():
-        scores = [run.score for run in runs if run.score is not None]
-        mean = statistics.fmean(scores) if scores else None
-        each = ", ".join(f"{run.seed}: {_score_or_status(run)}" for run in runs)
-        theirs = published.figure(protocol, env, steps) or (None, "nothing published matches")
-        normalised = None if mean is None else published.human_normalised(env, mean)
-        seconds = [run.seconds for run in runs if run.seconds is not None]
-        minutes = round(statistics.fmean(seconds) / 60, 1) if seconds else None
-        kind = KINDS.get(runs[0].kind)
-        lines.append((env, protocol, steps, kind, each, mean, normalised, *theirs, minutes))
-    columns = (
-        "Env",
-        "Protocol",
-        "Steps",
-        "Score",
-        "Each seed",
-        "Mean",
-        "Human-normalised",
-        "Published",
-        "Source",
-        "Minutes a run",
-    )
+    """A line for each group, env and length, with its seeds and the published score."""
+    names = group_names(rows)
+    seeds = grouped(rows, lambda row: (row.group, row.env, row.steps))
+    lines = [_result(runs, names[runs[0].group]) for runs in seeds.values()]
+    if all(line["Human-normalised"] is None for line in lines):
+        for line in lines:
+            del line["Human-normalised"]
     note = (
         "A published figure is shown only for the same env and number of steps, and an unchanged "
         "preset, which fixes the sticky actions and the kind of score. "
         "A seed run twice counts once."
     )
-    used = [
-        i
-        for i, name in enumerate(columns)
-        if name != "Human-normalised" or any(line[i] is not None for line in lines)
-    ]
-    return Table(
-        "Scores",
-        note,
-        tuple(columns[i] for i in used),
-        [tuple(line[i] for i in used) for line in lines],
-    )
+    columns = tuple(lines[0]) if lines else ()
+    return Table("Scores", note, columns, [tuple(line.values()) for line in lines])
+
+
+def _result(runs: list[Row], name: str) -> dict[str, Any]:
+    finished = [run for run in runs if run.is_finished]
+    first = (finished or runs)[0]
+    scores = [run.score for run in finished if run.score is not None]
+    seconds = [run.seconds for run in finished if run.seconds is not None]
+    mean = statistics.fmean(scores) if scores else None
+    theirs = published.figure(first.protocol, first.env, first.steps)
+    return {
+        "Env": first.env,
+        "Protocol": name,
+        "Steps": first.steps,
+        "Score": KINDS.get(first.kind),
+        "Each seed": ", ".join(f"{run.seed}: {_score_or_status(run)}" for run in runs),
+        "Mean": mean,
+        "Human-normalised": None if mean is None else published.human_normalised(first.env, mean),
+        "Published": theirs[0] if theirs else None,
+        "Source": theirs[1] if theirs else "nothing published matches",
+        "Minutes a run": round(statistics.fmean(seconds) / 60, 1) if seconds else None,
+    }
 
 
 def _score_or_status(run: Row) -> str:
-    if run.score is not None:
-        return number(run.score)
-    return "no score" if run.status == "finished" else run.status.partition(":")[0]
+    if not run.is_finished:
+        return run.status.partition(":")[0]
+    return "no score" if run.score is None else number(run.score)
 
 
 def over_games(rows: list[Row]) -> Table:
+    """A line for each group and length, over the Atari games that it has finished."""
+    names = group_names(rows)
+    scored = [row for row in rows if _normalised(row) is not None]
     lines = []
-    scored = [
-        r for r in rows if r.score is not None and published.human_normalised(r.env, 0) is not None
-    ]
-    for (protocol, steps), runs in grouped(scored, lambda row: (row.protocol, row.steps)).items():
+    for (group, steps), runs in grouped(scored, lambda row: (row.group, row.steps)).items():
         games = [
-            np.array([published.human_normalised(run.env, run.score or 0) for run in seeds])
+            np.array([_normalised(run) for run in seeds])
             for seeds in grouped(runs, lambda row: row.env).values()
         ]
+        has_spread = min(map(len, games)) > 1  # One seed would give an interval of no width.
         figures: list[Any] = []
         for statistic in (aggregates.median, aggregates.interquartile_mean):
-            has_spread = min(map(len, games)) > 1  # One seed would give an interval of no width.
-            figures += [
-                float(statistic(games)),
-                *(aggregates.interval(statistic, games) if has_spread else (None, None)),
-            ]
-        lines.append((protocol, steps, len(games), len(runs), *figures))
+            figures.append(float(statistic(games)))
+            figures += aggregates.interval(statistic, games) if has_spread else (None, None)
+        lines.append((names[group], steps, len(games), len(runs), *figures))
     columns = (
         "Protocol",
         "Steps",
@@ -140,11 +125,18 @@ def over_games(rows: list[Row]) -> Table:
     return Table("Human-normalised scores over games", note, columns, lines)
 
 
+def _normalised(row: Row) -> float | None:
+    if not row.is_finished or row.score is None:
+        return None
+    return published.human_normalised(row.env, row.score)
+
+
 def incomplete(rows: list[Row]) -> Table:
-    lines = [(r.env, r.protocol, r.seed, r.status) for r in rows if r.status != "finished"]
+    """A line for each run that is not finished, with the cause if it failed."""
+    names = group_names(rows)
     return Table(
         "Unfinished and failed runs",
         "They count in no mean at their full length.",
         ("Env", "Protocol", "Seed", "Status"),
-        lines,
+        [(row.env, names[row.group], row.seed, row.status) for row in rows if not row.is_finished],
     )

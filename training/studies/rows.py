@@ -1,0 +1,70 @@
+"""The score of one run, as the row that tables and reports are made from."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+Run = tuple[str, str, int, int]  # Protocol, env, steps and seed.
+Group = tuple[str, str]  # Protocol and label.
+
+
+class Row(NamedTuple):
+    """One run at one length."""
+
+    protocol: str
+    env: str
+    steps: int
+    seed: int
+    status: str  # finished, unfinished, or failed with the cause.
+    kind: str
+    score: float | None = None
+    seconds: float | None = None
+    curve: tuple[float, ...] = ()  # The mean training return in each twentieth of the run, or NaN.
+    label: str = ""
+
+    @property
+    def run(self) -> Run:
+        """What was trained, whatever it is called."""
+        return self.protocol, self.env, self.steps, self.seed
+
+    @property
+    def key(self) -> tuple[Run, str]:
+        """Rows with the same key repeat each other, and count once."""
+        return self.run, self.label
+
+    @property
+    def group(self) -> Group:
+        """Rows are averaged only within a group."""
+        return self.protocol, self.label
+
+    @property
+    def is_finished(self) -> bool:
+        """Only a finished row counts in a mean, an aggregate or a curve."""
+        return self.status == "finished"
+
+    @property
+    def rank(self) -> tuple[bool, bool]:
+        """Which of two repeats to keep: a finished one, and then a whole run with its curve."""
+        return self.is_finished, bool(self.curve)
+
+
+def grouped(rows: Iterable[Row], key: Callable[[Row], Any]) -> dict[Any, list[Row]]:
+    """The rows for each value of `key`, in the order in which a report lists them."""
+    groups = defaultdict(list)
+    for row in sorted(rows, key=lambda row: (row.env, row.group, row.steps, row.seed)):
+        groups[key(row)].append(row)
+    return groups
+
+
+def group_names(rows: Iterable[Row]) -> dict[Group, str]:
+    """What a report calls each group: its label, or else its protocol.
+
+    A label that could mean more than one group is followed by the protocol.
+    """
+    groups = {row.group for row in rows}
+    uses = Counter(label or protocol for protocol, label in groups)
+    names = {}
+    for protocol, label in groups:
+        is_shared = bool(label) and uses[label] > 1
+        names[protocol, label] = f"{label} ({protocol})" if is_shared else label or protocol
+    return names
