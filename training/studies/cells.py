@@ -23,8 +23,8 @@ def as_text(cell: Any) -> Any:
 
 
 def bare(cell: str) -> str:
-    """The cell without the spaces around it, and without the apostrophe of `as_text`."""
-    return cell.strip().removeprefix("'")
+    """The cell as it looks: with plain spaces, none around it, and no apostrophe in front."""
+    return cell.replace("\N{NO-BREAK SPACE}", " ").strip().removeprefix("'")
 
 
 def to_csv(lines: Iterable[Sequence[Any]]) -> str:

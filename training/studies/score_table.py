@@ -3,6 +3,7 @@
 import csv
 import dataclasses
 import math
+import unicodedata
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -193,19 +194,24 @@ def _as_row(record: Record, marks: set[str], delimiter: str) -> Row:
             raise ValueError(f"its {name} is empty. Fill it in, or remove the line.")
     # We write commas between cells and points in scores, so such a table needs no other proof.
     score_marks = marks or ({"."} if delimiter == "," else set())
-    state, colon, cause = text["status"].partition(":")
     return Row(
         protocol=text["protocol"],
         env=text["env"],
         steps=_whole_number("steps", text["steps"], marks),
         seed=_whole_number("seed", text["seed"], marks),
-        status=state.lower() + colon + cause,
+        status=_status(text["status"]),
         kind=text["kind"].lower(),
         score=_figure("score", text["score"], score_marks),
         seconds=_figure("seconds", text["seconds"], score_marks),
         curve=_curve(text["curve"], marks),
         label=text["label"],
     )
+
+
+def _status(text: str) -> str:
+    """Its first word as we write it, however it was typed. A cause after it stays as it is."""
+    state, colon, cause = text.partition(":")
+    return unicodedata.normalize("NFKC", state).lower().rstrip(". ") + colon + cause
 
 
 def _number(name: str, text: str, marks: set[str], is_whole: bool = False) -> float:

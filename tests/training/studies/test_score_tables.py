@@ -42,6 +42,8 @@ SAVED_AGAIN = {
     "quotes": each_line(lambda cells: [f'"{cell}"' for cell in cells]),
     "capital header": CLEAN.replace(HEADER, HEADER.upper()),
     "capital status": CLEAN.replace("finished,last", "Finished,Last").replace("failed", "FAILED"),
+    "period after the status": CLEAN.replace("finished", "finished."),
+    "no-break space in a text": CLEAN.replace("No RAM", "No\N{NO-BREAK SPACE}RAM"),
     "semicolons": CLEAN.replace(",", ";"),
     "tabs": CLEAN.replace(",", "\t"),
     "decimal commas": EUROPEAN,
