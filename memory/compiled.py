@@ -1,7 +1,4 @@
-"""The decorator for compiled functions, and the machine operations that Numba does not offer.
-
-Numba's cache does not notice a change to this file: delete `__pycache__` after editing it.
-"""
+"""The decorator for compiled functions, and the machine operations that Numba does not offer."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +7,8 @@ import numba
 from llvmlite import ir
 from numba.core import cgutils, codegen, config, types
 from numba.extending import intrinsic
+
+from .caching import cache_on_disk
 
 BYTE, INT32, INT64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 BYTES16 = ir.VectorType(BYTE, 16)
@@ -28,11 +27,14 @@ _VECTORIZED: dict[str, Any] = _HELPER | {"fastmath": {"reassoc", "contract"}}
 
 
 def kernel(function: Callable[..., Any]) -> Any:
-    """Compile `function` on first use, and cache it on disk where a folder can be written."""
-    try:
-        return numba.njit(cache=True, **_KERNEL)(function)
-    except RuntimeError:
-        return numba.njit(**_KERNEL)(function)
+    """Compile `function` on first use, and cache it on disk where a folder can be written.
+
+    A kernel that Python calls must return a number or nothing, and fill arrays that it is given.
+    To return an array Numba runs Python code, where a Ctrl-C would turn into a SystemError.
+    """
+    dispatcher = numba.njit(**_KERNEL)(function)
+    cache_on_disk(dispatcher, function)
+    return dispatcher
 
 
 def helper(function: Callable[..., Any]) -> Any:
@@ -73,16 +75,19 @@ def _store(builder: Any, address: Any, value: Any) -> None:
 
 @_operation
 def load32(builder: Any, address: Any) -> Any:
+    """The four bytes at `address`, as an unsigned number."""
     return _load(builder, address, INT32)
 
 
 @_operation
 def store32(builder: Any, address: Any, value: Any) -> None:
+    """Write the low four bytes of `value` at `address`."""
     _store(builder, address, builder.trunc(value, INT32))
 
 
 @_operation
 def copy(builder: Any, target: Any, source: Any, size: Any) -> None:
+    """Copy `size` bytes between two runs that do not overlap."""
     target, source = (builder.inttoptr(a, BYTE.as_pointer()) for a in (target, source))
     cgutils.raw_memcpy(builder, target, source, size, 1)
 
@@ -121,6 +126,7 @@ def copy_up_to16(builder: Any, target: Any, source: Any, size: Any) -> None:
 
 @_operation
 def prefetch(builder: Any, address: Any) -> None:
+    """Ask the processor to load `address` into its cache."""
     signature = ir.FunctionType(ir.VoidType(), [BYTE.as_pointer(), INT32, INT32, INT32])
     function = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
     builder.call(function, [builder.inttoptr(address, BYTE.as_pointer()), *map(INT32, (0, 2, 1))])
@@ -128,4 +134,5 @@ def prefetch(builder: Any, address: Any) -> None:
 
 @_operation
 def lowest_bit(builder: Any, value: Any) -> Any:
+    """The position of the lowest bit that is set."""
     return builder.cttz(value, ir.IntType(1)(0))
