@@ -2,7 +2,7 @@
 
 import os
 import shutil
-import threading
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -19,7 +19,8 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
         raise FileNotFoundError(f"cannot write {path}: create the folder {target.parent} first")
     if target.exists() and not target.is_file():
         raise OSError(f"cannot write {path}: it is a folder or a device. Give a file's name.")
-    writer = f"{os.getpid()}-{threading.get_native_id()}"
+    # Each call has a name of its own, since a signal handler may save while its thread is saving.
+    writer = uuid.uuid4().hex[:12]
     partial = target.with_name(f".{target.name}.{writer}{PARTIAL}")
     try:
         with partial.open("wb") as file:

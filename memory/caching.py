@@ -26,6 +26,7 @@ class _NamedBySources(CompileResultCacheImpl):
         super().__init__(function)
 
     def get_filename_base(self, fullname: str, abiflags: str) -> str:
+        """The start of each file's name."""
         return f"{super().get_filename_base(fullname, abiflags)}.{self._hash}"
 
 

@@ -30,6 +30,7 @@ def count(name: str, value: Any, low: int = 1, high: float = math.inf) -> int:
 
 
 def fraction(name: str, value: Any) -> float:
+    """`value` as a float from 0 to 1."""
     if not isinstance(value, float | int | np.number) or not 0 <= value <= 1:
         raise ValueError(f"{name} must be a number from 0 to 1, not {value!r}")
     return float(value)
@@ -77,6 +78,7 @@ def per_step(name: str, value: Any, batch: tuple[int, ...]) -> np.ndarray:
 
 
 def rewards(value: Any, batch: tuple[int, ...]) -> np.ndarray:
+    """One reward for each step, each finite as a float32."""
     array = per_step("reward", value, batch)
     if array.size <= 64 and sum(map(abs, array.ravel().tolist())) <= MAX_REWARD:  # The quick way.
         return array
@@ -90,6 +92,9 @@ def rewards(value: Any, batch: tuple[int, ...]) -> np.ndarray:
 
 
 def flags(name: str, value: Any, batch: tuple[int, ...]) -> np.ndarray:
+    """One bool for each step. The numbers 0 and 1 will do."""
+    if type(value) is np.ndarray and value.dtype.kind == "b" and value.shape == batch:
+        return value
     array = per_step(name, value, batch)
     if array.dtype.kind == "b":
         return array
@@ -108,11 +113,13 @@ def total_ram() -> int:
 
 
 def free_ram() -> int:
+    """The bytes that this process can still take."""
     unused = total_ram() - psutil.Process().memory_info().rss
     return min(psutil.virtual_memory().available, unused)
 
 
 def require_ram(nbytes: int, what: str) -> None:
+    """Refuse `what` if its `nbytes` exceed all of the machine's memory."""
     if nbytes > 2**24 and nbytes > total_ram():
         raise MemoryError(
             f"{what} would need {in_units(nbytes)}, and this machine has "
@@ -121,6 +128,7 @@ def require_ram(nbytes: int, what: str) -> None:
 
 
 def in_units(nbytes: float) -> str:
+    """Such as "1.5 GB", to three digits."""
     for unit in ("B", "kB", "MB", "GB"):
         if nbytes < 999.5:
             return f"{nbytes:.3g} {unit}"

@@ -13,6 +13,7 @@ from .compiled import helper, kernel
 from .rows import Rows
 
 ROOT = 7  # With the root here, every family of eight starts at a multiple of 8.
+LARGEST = 0  # This spare node holds the largest priority, so that one kernel updates both.
 LARGEST_ERROR = 1e250  # Leaves room to add up a full memory of them.
 
 
@@ -32,8 +33,11 @@ class Prioritized:
 
 
 class Priorities:
+    """The priority of each slot of a table of rows."""
+
     def __init__(self, settings: Prioritized, rows: Rows) -> None:
-        self.settings, self._rows = settings, rows
+        self.settings = settings
+        self._rows = rows
         parents = max(1, -(-(rows.capacity - 1) // 7))
         spare = np.zeros(8 * parents + 16)
         self._tree = spare[-spare.ctypes.data % 64 // 8 :][: 8 * parents + 8]
@@ -42,20 +46,30 @@ class Priorities:
         self._known_until = 0
 
     @property
+    def largest(self) -> float:
+        """The largest priority so far, which new rows get."""
+        return self._tree.item(LARGEST)
+
+    @largest.setter
+    def largest(self, value: float) -> None:
+        self._tree[LARGEST] = value
+
+    @property
     def nbytes(self) -> int:
+        """The bytes of RAM in use."""
         return self._tree.nbytes * self._rows.written_slots // self._rows.capacity
 
     def values(self) -> np.ndarray:
         """The priority in each slot."""
-        self._catch_up()
+        self.catch_up()
         return self._tree[self._first_leaf :][: self._rows.capacity]
 
-    def _catch_up(self) -> None:
+    def catch_up(self) -> None:
         """Give new rows the largest priority so far. Done late, it costs `add` nothing."""
         end = self._rows.next_key
         if self._known_until != end:
             start = max(self._known_until, end - self._rows.capacity)
-            _fill(self._tree, self._first_leaf, self._rows.capacity, start, end, self.largest)
+            _fill(self._tree, self._first_leaf, self._rows.capacity, start, end)
             self._known_until = end
 
     def assign(self, slots: np.ndarray, values: np.ndarray) -> None:
@@ -64,22 +78,23 @@ class Priorities:
         _assign(self._tree, slots + self._first_leaf, values)
 
     def update(self, keys: np.ndarray, errors: np.ndarray) -> None:
-        self._catch_up()
-        tree, settings = self._tree, self.settings
-        largest = _update(
-            tree, self._first_leaf, self._rows.table, keys, errors, settings.alpha, settings.eps
-        )
-        if largest < 0:
+        """Set the priorities of those `keys` that are still here, all at once or not at all."""
+        self.catch_up()
+        alpha = self.settings.alpha
+        eps = self.settings.eps
+        if not _update(self._tree, self._first_leaf, self._rows.table, keys, errors, alpha, eps):
             raise ValueError(
                 f"errors must be finite, not {errors[~(abs(errors) <= LARGEST_ERROR)][0]}. "
                 "The loss has probably diverged; no priority was changed."
             )
-        self.largest = max(self.largest, largest)
 
     def draw(self, n: int, beta: float, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         """Slots drawn independently, and their importance weights."""
-        self._catch_up()
-        return _draw(self._tree, self._first_leaf, rng.random(n), beta)
+        self.catch_up()
+        slots = np.empty(n, np.int64)
+        weights = np.empty(n, np.float32)
+        _draw(self._tree, self._first_leaf, rng.random(n), beta, slots, weights)
+        return slots, weights
 
     def draw_distinct(
         self, n: int, beta: float, rng: np.random.Generator
@@ -90,10 +105,20 @@ class Priorities:
         the first n. Given the time t of the next ring, a row is among them with chance
         1 - exp(-priority * t) (Cohen and Kaplan 2007, bottom-k sketches).
         """
-        self._catch_up()
-        slots, priorities, totals = _draw_distinct(self._tree, self._first_leaf, rng.random(n))
+        self.catch_up()
+        state = rng.bit_generator.state
+        try:
+            uniform = rng.random(n)
+            waits = rng.exponential(size=n + 1)
+        except BaseException:
+            rng.bit_generator.state = state  # An interruption must not leave half a draw.
+            raise
+        slots = np.empty(n, np.int64)
+        priorities = np.empty(n)
+        totals = np.empty(n + 1)
+        _draw_distinct(self._tree, self._first_leaf, uniform, slots, priorities, totals)
         with np.errstate(divide="ignore", over="ignore"):
-            chance = -np.expm1(-priorities * np.sum(rng.exponential(size=n + 1) / totals))
+            chance = -np.expm1(-priorities * np.sum(waits / totals))
         return slots, ((chance.min() / chance) ** beta).astype(np.float32)
 
 
@@ -134,36 +159,36 @@ def _assign(tree: np.ndarray, nodes: np.ndarray, values: np.ndarray) -> None:
 
 
 @kernel
-def _fill(
-    tree: np.ndarray, first_leaf: int, capacity: int, start: int, end: int, value: float
-) -> None:
+def _fill(tree: np.ndarray, first_leaf: int, capacity: int, start: int, end: int) -> None:
     for key in range(start, end):
-        _set(tree, first_leaf + key % capacity, value)
+        _set(tree, first_leaf + key % capacity, tree[LARGEST])
 
 
 @kernel
 def _update(
     tree: np.ndarray, first_leaf: int, table: np.ndarray,
     keys: np.ndarray, errors: np.ndarray, alpha: float, eps: float,
-) -> float:  # fmt: skip
-    """Returns the largest priority set, or -1 with nothing changed if an error is not finite."""
+) -> bool:  # fmt: skip
+    """Returns False, with nothing changed, if an error is not finite."""
     for error in errors:
         if not abs(error) <= LARGEST_ERROR:
-            return -1.0
-    largest = 0.0
+            return False
     for i in range(len(keys)):
         slot = keys[i] % len(table)
         if keys[i] >= 0 and table[slot].key == keys[i]:
             priority = (abs(errors[i]) + eps) ** alpha
             _set(tree, first_leaf + slot, priority)
-            largest = max(largest, priority)
-    return largest
+            tree[LARGEST] = max(tree[LARGEST], priority)
+    return True
 
 
 @kernel
-def _draw(tree: np.ndarray, first_leaf: int, mass: np.ndarray, beta: float) -> tuple:
+def _draw(
+    tree: np.ndarray, first_leaf: int, mass: np.ndarray, beta: float,
+    nodes: np.ndarray, weights: np.ndarray,
+) -> None:  # fmt: skip
+    """Fill `nodes` with slots and `weights` with their weights, from the uniform `mass`."""
     n = len(mass)
-    nodes, weights = np.empty(n, np.int64), np.empty(n, np.float32)
     for i in range(n):
         nodes[i], mass[i] = ROOT, mass[i] * tree[ROOT]
     descending = True
@@ -179,14 +204,15 @@ def _draw(tree: np.ndarray, first_leaf: int, mass: np.ndarray, beta: float) -> t
     for i in range(n):
         weights[i] = np.float32(smallest / tree[nodes[i]]) ** np.float32(beta)
         nodes[i] -= first_leaf
-    return nodes, weights
 
 
 @kernel
-def _draw_distinct(tree: np.ndarray, first_leaf: int, uniform: np.ndarray) -> tuple:
-    """The slots, their priorities, and the total left before each draw and after the last."""
+def _draw_distinct(
+    tree: np.ndarray, first_leaf: int, uniform: np.ndarray,
+    slots: np.ndarray, priorities: np.ndarray, totals: np.ndarray,
+) -> None:  # fmt: skip
+    """Fill the slots, their priorities, and the total left before each draw and after the last."""
     n = len(uniform)
-    slots, priorities, totals = np.empty(n, np.int64), np.empty(n), np.empty(n + 1)
     for i in range(n):
         node, mass = np.int64(ROOT), uniform[i] * tree[ROOT]
         while node < first_leaf:
@@ -196,4 +222,3 @@ def _draw_distinct(tree: np.ndarray, first_leaf: int, uniform: np.ndarray) -> tu
     totals[n] = tree[ROOT]
     for i in range(n):
         _set(tree, first_leaf + slots[i], priorities[i])
-    return slots, priorities, totals

@@ -2,22 +2,20 @@
 
 import io
 import os
-import threading
 from collections.abc import Hashable, Mapping, Sequence
 from typing import IO, Any
 
 import numpy as np
 
-from . import checks, saving
+from . import checks, randomness, saving
 from .atomic import replacing
 from .batch import Batch
-from .fields import Shape
-from .layout import Layout
+from .contents import Contents
 from .nest import Nest, leaves
-from .priorities import Priorities, Prioritized
-from .rows import NONE, ROW, Rows, sequences
+from .priorities import Prioritized
+from .rows import NONE, ROW
 from .stacking import History, check_stacking
-from .store import Steps, Store
+from .store import Store
 
 Extras = Mapping[str, Nest] | None
 PLAIN_NUMBERS = (float, int, np.float64, np.float32)
@@ -39,7 +37,8 @@ class ReplayMemory:
         n_step: How many steps a sampled transition spans, where its episode has that many.
         gamma: The discount of a step.
         prioritized: True or a `Prioritized` to draw rows by their error.
-        seed: Seeds the memory's own generator.
+        seed: Seeds the memory's own generator. With None, a copy in another process draws
+            other batches.
         frame_stack: If given, `add` takes single frames and stores stacks of this many.
         padding: What fills an episode's first stacks: "reset" repeats its first frame, or "zero".
         compress: Store frames as changes to earlier ones where that pays. Always lossless.
@@ -63,41 +62,46 @@ class ReplayMemory:
         checks.require_ram(capacity * (ROW.itemsize + 8), f"a capacity of {capacity:,}")
         self.n_step = checks.count("n_step", n_step, 1, checks.MAX_WINDOW)
         self.gamma = checks.fraction("gamma", gamma)
-        self.frame_stack, self.padding = check_stacking(frame_stack, padding), padding
+        self.frame_stack = check_stacking(frame_stack, padding)
+        self.padding = padding
         self.compress = bool(compress)
-        self._rows = Rows(checks.count("capacity", capacity, 1, checks.MAX_CAPACITY))
-        settings = Prioritized() if prioritized is True else prioritized
-        self._priorities = Priorities(settings, self._rows) if settings else None
-        self._history = History(self.frame_stack, padding) if self.frame_stack else None
-        self._rng = np.random.default_rng(None if seed is None else checks.count("seed", seed, 0))
-        self._store: Store | None = None  # Made by the first transition, which fixes its layout.
-        self._known_stack = self.frame_stack  # A wrapper that stacks says so, which saves a guess.
-        self._held_out: list[np.ndarray] = []
-        self._lock = threading.Lock()
+        self._contents = Contents(
+            checks.count("capacity", capacity, 1, checks.MAX_CAPACITY),
+            Prioritized() if prioritized is True else prioritized or None,
+            History(self.frame_stack, padding) if self.frame_stack else None,
+            None if seed is None else checks.count("seed", seed, 0),
+            self.compress,
+        )
 
     @property
     def capacity(self) -> int:
-        return self._rows.capacity
+        """The most transitions that the memory holds."""
+        return self._contents.rows.capacity
 
     @property
     def prioritized(self) -> Prioritized | None:
-        return self._priorities.settings if self._priorities else None
+        """The settings of prioritized replay, or None in a uniform memory."""
+        priorities = self._contents.priorities
+        return priorities.settings if priorities else None
 
     @property
     def nbytes(self) -> int:
         """The bytes of RAM that the memory really holds."""
-        parts = [self._store, self._priorities, *self._held_out]
-        parts += leaves(tuple(map(tuple, self._history.stacks.values()))) if self._history else []
-        return sum(part.nbytes for part in parts if part is not None)
+        return self._contents.nbytes
+
+    @property
+    def _store(self) -> Store | None:
+        """The rows and frames, or None before the first transition."""
+        return self._contents.store
 
     def __len__(self) -> int:
-        return len(self._rows)
+        return len(self._contents.rows)
 
     def __repr__(self) -> str:
         return (
             f"ReplayMemory({len(self):,} of {self.capacity:,} transitions, "
             f"{len(self) / self.capacity:.0%} full, {checks.in_units(self.nbytes)}, "
-            f"{self.n_step}-step, {'prioritized' if self._priorities else 'uniform'})"
+            f"{self.n_step}-step, {'prioritized' if self.prioritized else 'uniform'})"
         )
 
     # Writing
@@ -127,17 +131,8 @@ class ReplayMemory:
         if type(terminated) not in PLAIN_FLAGS or type(truncated) not in PLAIN_FLAGS:
             terminated = checks.flags("terminated", terminated, ())
             truncated = checks.flags("truncated", truncated, ())
-        parts, history = (obs, action, extras, next_extras), None if stacked else self._history
-        with self._lock:
-            store, arrays = self._checked(parts, next_obs, (), history)
-            if history:
-                columns: list[Any] = [[leaf[None] for leaf in part] for part in arrays]
-                columns += [*map(np.atleast_1d, (reward, terminated, truncated)), [stream]]
-                store.write(history.stack(Steps(*columns)))
-            else:
-                flat = arrays[0] + arrays[1] + arrays[2]
-                store.write_one(flat, (reward, terminated, truncated), stream)
-            self._store = store
+        parts = (obs, action, extras, next_extras)
+        self._contents.add(parts, next_obs, (reward, terminated, truncated), stream, stacked)
 
     def add_batch(
         self,
@@ -168,75 +163,21 @@ class ReplayMemory:
             checks.flags("terminated", terminated, batch),
             checks.flags("truncated", truncated, batch),
         )
-        if not streams:
-            return
-        parts, history = (obs, action, extras, next_extras), None if stacked else self._history
-        with self._lock:
-            store, arrays = self._checked(parts, next_obs, batch, history)
-            steps, size = Steps(*arrays, *outcome, streams), store.rows_at_once
-            self._store = store
-            for start in range(0, len(streams), size):
-                part = steps if len(streams) <= size else steps.part(slice(start, start + size))
-                store.write(history.stack(part) if history else part)
-
-    def _checked(
-        self, parts: tuple[Nest, ...], next_obs: Nest, batch: Shape, history: History | None
-    ) -> tuple[Store, tuple[list[np.ndarray], list[np.ndarray], list[np.ndarray]]]:
-        """The store to write to, and the leaves of obs, next_obs and the payload."""
-        obs, action, extras, next_extras = parts
-        extras = {} if extras is None else _named(extras)
-        next_extras = {} if next_extras is None else _named(next_extras)
-        store = self._store
-        if store is None:
-            depth = self.frame_stack if history and self.frame_stack else 0
-            layout = Layout.infer((obs, action, extras, next_extras), next_obs, batch, depth)
-            if self._known_stack:
-                layout = layout.with_stacks_of(self._known_stack)
-            store = Store(layout, self._rows, self.compress)
-        if history and len(history.stacks) > 2 * self.capacity + 1024:  # Streams that never end.
-            history.stacks = {s: v for s, v in history.stacks.items() if store.last_key(s) != NONE}
-        field = store.layout.frame if history else store.layout.obs
-        payload = store.layout.payload_arrays(action, extras, next_extras, batch)
-        return store, (field.arrays(obs, batch), field.arrays(next_obs, batch), payload)
+        if streams:
+            parts = (obs, action, extras, next_extras)
+            self._contents.add_batch(parts, next_obs, outcome, streams, stacked)
 
     def end_episode(self, stream: Hashable = 0) -> None:
         """Cut the episode of `stream`: its next step starts a new one. No flag is changed."""
-        with self._lock:
-            if self._store:
-                self._store.last_keys.pop(stream, None)
-            if self._history:
-                self._history.stacks.pop(stream, None)
+        self._contents.end_episodes([stream])
 
     def forget_last(self, n: int) -> None:
         """Undo the newest `n` transitions. Those that they replaced do not come back."""
-        with self._lock:
-            self._forget(checks.count("n, the transitions to forget,", n, 0, len(self)))
+        self._contents.forget_last(n)
 
     def clear(self) -> None:
         """Forget every transition and give the frames' RAM back. Held-out states are kept."""
-        with self._lock:
-            self._forget(len(self))
-            if self._store:
-                self._store.frames.clear()
-            if self._history:
-                self._history.stacks.clear()
-            if self._priorities:
-                self._priorities.largest = 1.0
-
-    def _forget(self, n: int) -> None:
-        if not (n and self._store):
-            return
-        slots = self._rows.slots(np.arange(len(self) - n, len(self)))
-        first_key = int(self._rows.keys[slots[0]])
-        for stream, key in self._store.last_keys.items():
-            if self._history and key >= first_key:
-                self._history.stacks.pop(stream, None)
-        if self._priorities:
-            self._priorities.values()
-        self._rows.forget(slots)
-        if self._priorities:
-            self._priorities.assign(slots, np.zeros(n))
-        self._store.frames.forget_from(first_key)
+        self._contents.clear()
 
     # Reading
 
@@ -246,10 +187,7 @@ class ReplayMemory:
         With `replace=False` no row comes twice, and a prioritized memory's weights undo each
         row's chance to be in the batch at all: a batch of the whole memory has weights of 1.
         """
-        with self._lock:
-            store = self._filled_store()
-            slots, weight = self._draw(n, replace, beta)
-            return store.read(slots, weight, self.n_step, self.gamma)
+        return self._contents.sample(n, replace, beta, self.n_step, self.gamma)
 
     def sample_sequences(
         self, n: int, length: int, *, replace: bool = True, beta: float | None = None
@@ -260,12 +198,7 @@ class ReplayMemory:
         False, `key` is -1 and all else is zero.
         """
         length = checks.count("length", length, 1, checks.MAX_WINDOW)
-        with self._lock:
-            store = self._filled_store()
-            starts, weight = self._draw(n, replace, beta, length)
-            slots = sequences(self._rows.table, starts, length)
-            mask = slots != NONE
-            steps = store.read(slots[mask], weight.repeat(mask.sum(axis=1)), 1, self.gamma)
+        steps, mask = self._contents.sample_sequences(n, length, replace, beta, self.gamma)
 
         def padded(real: np.ndarray) -> np.ndarray:
             array = np.zeros(mask.shape + real.shape[1:], real.dtype)
@@ -273,36 +206,9 @@ class ReplayMemory:
             return array
 
         batch = steps.map(padded)
-        batch.key[~mask], batch.mask = NONE, mask
+        batch.key[~mask] = NONE
+        batch.mask = mask
         return batch
-
-    def _draw(
-        self, n: int, replace: bool, beta: float | None, length: int = 1
-    ) -> tuple[np.ndarray, np.ndarray]:
-        n, size = checks.count("the batch size", n), len(self._rows)
-        self._require_room(n * length)
-        if not replace and n > size:
-            raise ValueError(f"cannot draw {n:,} distinct rows from {size:,}. Add more first.")
-        if beta is not None:
-            beta = checks.fraction("beta", beta)
-        if priorities := self._priorities:
-            draw = priorities.draw if replace else priorities.draw_distinct
-            return draw(n, priorities.settings.beta if beta is None else beta, self._rng)
-        if replace:  # Several times faster than `integers`, with a bias below one in a million.
-            positions = (self._rng.random(n) * size).astype(np.int64)
-        else:
-            positions = self._rng.choice(size, n, replace=False)
-        return self._rows.slots(positions), np.ones(n, np.float32)
-
-    def _require_room(self, rows: int) -> None:
-        nbytes = rows * (2 * self._filled_store().layout.obs_bytes + 64)
-        if nbytes > 2**28:
-            checks.require_ram(nbytes, f"a batch of {rows:,} transitions")
-
-    def _filled_store(self) -> Store:
-        if self._store is None or not len(self._rows):
-            raise ValueError("the memory is empty. Step a captured env, or call add, first.")
-        return self._store
 
     def transitions(
         self, start: int | None = None, stop: int | None = None, *, n_step: int | None = None
@@ -310,37 +216,15 @@ class ReplayMemory:
         """The stored transitions, oldest first. `start` and `stop` work as in a slice."""
         n_step = self.n_step if n_step is None else n_step
         n_step = checks.count("n_step", n_step, 1, checks.MAX_WINDOW)
-        with self._lock:
-            store = self._store or self._filled_store()
-            positions = np.arange(*slice(start, stop).indices(len(self)))
-            if len(positions):
-                self._require_room(len(positions))
-            weight = np.ones(len(positions), np.float32)
-            return store.read(self._rows.slots(positions), weight, n_step, self.gamma)
+        return self._contents.transitions(slice(start, stop), n_step, self.gamma)
 
     def held_out_states(self, n: int) -> Nest:
-        """`n` observations, drawn on the first call and the same ever after, even once evicted.
+        """The same `n` observations on every call, even after the memory has overwritten them.
 
-        Asking for more later keeps the first ones. Their rows can still be sampled.
+        The first call draws them. Asking for more later keeps the first ones. Their rows can
+        still be sampled.
         """
-        n = checks.count("n", n)
-        with self._lock:
-            held = len(self._held_out[0]) if self._held_out else 0
-            if n > held:
-                self._hold_out(n, held)
-            assert self._store
-            return self._store.layout.obs.build([leaf[:n].copy() for leaf in self._held_out])
-
-    def _hold_out(self, n: int, held: int) -> None:
-        store = self._filled_store()
-        if n > len(self):
-            raise ValueError(f"cannot hold out {n:,} of {len(self):,} states. Add more first.")
-        # A generator of its own, so that looking at the states changes no later batch.
-        rng = np.random.Generator(self._rng.bit_generator.jumped(1 + held))  # type: ignore[attr-defined]
-        slots = self._rows.slots(rng.choice(len(self), n - held, replace=False))
-        drawn, _ = store.frames.read(store.ids, slots, slots)
-        earlier = self._held_out or [leaf[:0] for leaf in drawn]
-        self._held_out = [np.concatenate(pair) for pair in zip(earlier, drawn, strict=True)]
+        return self._contents.held_out_states(checks.count("n", n))
 
     # Priorities
 
@@ -349,22 +233,20 @@ class ReplayMemory:
 
         Keys of rows that have since been replaced are skipped. A uniform memory does nothing.
         """
-        if not self._priorities:
+        if not self._contents.priorities:
             return
         if type(keys) is not np.ndarray or keys.dtype != np.int64:
             keys = checks.as_array(keys, "keys")
             if keys.dtype.kind not in "iu" and keys.size:
                 raise TypeError(f"keys must be the integers of batch.key, not {keys.dtype}")
+            keys = keys.astype(np.int64)
         if type(errors) is not np.ndarray or errors.shape != keys.shape or errors.dtype.kind != "f":
             errors = checks.per_step("errors", errors, keys.shape)
-        with self._lock:
-            self._priorities.update(keys.astype(np.int64).ravel(), errors.astype(float).ravel())
+        self._contents.update_priorities(keys.flatten(), errors.astype(float).ravel())
 
     def probabilities(self) -> np.ndarray:
         """The chance of each row in one draw, oldest first."""
-        with self._lock:
-            slots = self._rows.all_slots()
-            shares = self._priorities.values()[slots] if self._priorities else np.ones(len(slots))
+        shares = self._contents.shares()
         return shares / shares.sum()
 
     # Files and copies
@@ -374,22 +256,34 @@ class ReplayMemory:
         if isinstance(path, str | os.PathLike):
             with replacing(path) as file:
                 return self.save(file)
-        with self._lock:
-            saving.save(self, path)
+        settings = {name: getattr(self, name) for name in saving.SETTINGS}
+        saving.save(self._contents, settings, path)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str] | IO[bytes]) -> "ReplayMemory":
         """Read what `save` wrote. New steps never continue a saved episode."""
         if isinstance(path, str | os.PathLike):
             with open(path, "rb") as file:
-                return saving.load(cls, file, os.fspath(path), whole=True)
-        return saving.load(cls, path, str(getattr(path, "name", "the file")), whole=False)
+                return cls._read(file, os.fspath(path), whole=True)
+        return cls._read(path, str(getattr(path, "name", "the file")), whole=False)
+
+    @classmethod
+    def _read(cls, source: IO[bytes], name: str, whole: bool) -> "ReplayMemory":
+        with saving.reading(source, name, whole) as reader:
+            header = reader.header()
+            memory = cls(**saving.arguments(header))
+            saving.fill(memory._contents, header, reader)
+        return memory
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy, or a memory sent to another process, is a saved and loaded one."""
         saved = io.BytesIO()
         self.save(saved)
-        return _from_bytes, (type(self), saved.getvalue())
+        return _from_bytes, (type(self), saved.getvalue()), randomness.this_process()
+
+    def __setstate__(self, sender: str) -> None:
+        """Note which process sent this copy, so that it does not repeat that one's batches."""
+        self._contents.randomness.home = sender
 
 
 def _from_bytes(cls: type[ReplayMemory], saved: bytes) -> ReplayMemory:
@@ -398,12 +292,6 @@ def _from_bytes(cls: type[ReplayMemory], saved: bytes) -> ReplayMemory:
 
 def _first_leaf(obs: Nest) -> np.ndarray:
     return checks.as_array((leaves(obs) or [0])[0], "obs")
-
-
-def _named(extras: Any) -> Mapping[str, Nest]:
-    if not isinstance(extras, Mapping):
-        raise TypeError(f"extras must be a dict of columns, not a {type(extras).__name__}")
-    return extras
 
 
 def _streams(rows: str, stream: Any, count: int) -> Sequence[Hashable]:

@@ -18,6 +18,8 @@ NEXT_KEY, SIZE = 0, 1
 
 
 class Rows:
+    """The table of rows, with its size and its next key."""
+
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self.table = np.zeros(capacity, ROW)  # Zeros take no RAM until they are written.
@@ -31,10 +33,12 @@ class Rows:
 
     @property
     def next_key(self) -> int:
+        """The key that the next row will get."""
         return self.counters.item(NEXT_KEY)
 
     @property
     def oldest_key(self) -> int:
+        """The key of the oldest row, or the next key if there is none."""
         return self.keys.item(self.slots(0)) if len(self) else self.next_key
 
     @property
@@ -43,6 +47,7 @@ class Rows:
         return max(self._most_slots, len(self))
 
     def holds(self, key: int) -> bool:
+        """Whether the row `key` is still here."""
         return key >= 0 and self.keys.item(key % self.capacity) == key
 
     def slots(self, positions: Any) -> Any:
@@ -50,6 +55,7 @@ class Rows:
         return (positions + (self.next_key - len(self))) % self.capacity
 
     def all_slots(self) -> np.ndarray:
+        """The slots in use, oldest first."""
         return self.slots(np.arange(len(self)))
 
     def spans(self) -> list[slice]:
@@ -58,11 +64,21 @@ class Rows:
         wrapped = max(0, start + len(self) - self.capacity)
         return [slice(start, start + len(self) - wrapped), slice(0, wrapped)]
 
-    def forget(self, slots: np.ndarray) -> None:
-        """Drop the newest rows. Keys jump ahead to the next that maps to the first free slot."""
+    def forget(self, slots: np.ndarray, remaining: int) -> None:
+        """Drop the newest rows, so that `remaining` are left. A second call changes nothing.
+
+        Keys jump ahead to the next that maps to the first free slot.
+        """
         self._most_slots = self.written_slots
-        self.counters += (self.capacity - len(slots), -len(slots))
+        if len(self) > remaining:
+            self.counters[:] = (self.next_key + self.capacity - len(slots), remaining)
         self.keys[slots] = NONE
+
+    def sequences(self, first: np.ndarray, length: int) -> np.ndarray:
+        """The slots of `length` steps from each of `first`, with NONE past an episode's end."""
+        slots = np.empty((len(first), length), np.int64)
+        _follow_links(self.table, first, slots)
+        return slots
 
     def check(self) -> None:
         """Refuse rows from a file unless they could have been written here."""
@@ -78,17 +94,18 @@ class Rows:
             raise ValueError("a reward is not finite")
 
 
-@kernel
+@helper
 def append(
     table: np.ndarray, counters: np.ndarray, ids: np.ndarray, payload: np.ndarray,
     count: int, steps: np.ndarray, new_ids: np.ndarray, new_payload: np.ndarray,
 ) -> None:  # fmt: skip
-    """Write rows in one compiled call, which Ctrl-C cannot cut in half."""
+    """Write `count` rows over the oldest, and link each to the step before it."""
     for i in range(count):
         key, step = counters[NEXT_KEY], steps[i]
         if step.previous != NONE:
             before = table[step.previous % len(table)]
-            if before.key == step.previous and not (before.terminated or before.truncated):
+            is_open = before.next == NONE and not (before.terminated or before.truncated)
+            if before.key == step.previous and is_open:
                 before.next = key
         slot = key % len(table)
         row = table[slot]
@@ -108,12 +125,13 @@ def _next_slot(table: np.ndarray, slot: int) -> int:
 
 
 @kernel
-def windows(table: np.ndarray, first: np.ndarray, n_step: int, gamma: float) -> tuple:
-    """Walk up to `n_step` steps from each slot: (last slot, key, reward, discount, two flags)."""
+def windows(
+    table: np.ndarray, first: np.ndarray, n_step: int, gamma: float,
+    last: np.ndarray, key: np.ndarray, reward: np.ndarray, discount: np.ndarray,
+    terminated: np.ndarray, truncated: np.ndarray,
+) -> None:  # fmt: skip
+    """Walk up to `n_step` steps from each of the slots `first`, and fill the six last arrays."""
     n = len(first)
-    last, key = np.empty(n, np.int64), np.empty(n, np.int64)
-    reward, discount = np.empty(n, np.float32), np.empty(n, np.float32)
-    terminated, truncated = np.empty(n, np.bool_), np.empty(n, np.bool_)
     for i in range(n):  # A loop of its own, so that the cache misses overlap.
         key[i] = table[first[i]].key
     for i in range(n):
@@ -126,16 +144,12 @@ def windows(table: np.ndarray, first: np.ndarray, n_step: int, gamma: float) -> 
         last[i], reward[i] = slot, total
         terminated[i], truncated[i] = table[slot].terminated != 0, table[slot].truncated != 0
         discount[i] = 0.0 if terminated[i] else scale
-    return last, key, reward, discount, terminated, truncated
 
 
 @kernel
-def sequences(table: np.ndarray, first: np.ndarray, length: int) -> np.ndarray:
-    """The slots of `length` steps from each of `first`, with NONE past the end of an episode."""
-    slots = np.empty((len(first), length), np.int64)
+def _follow_links(table: np.ndarray, first: np.ndarray, slots: np.ndarray) -> None:
     for i in range(len(first)):
         slot = first[i]
-        for t in range(length):
+        for t in range(slots.shape[1]):
             slots[i, t] = slot
             slot = NONE if slot == NONE else _next_slot(table, slot)
-    return slots

@@ -1,52 +1,61 @@
 """What goes into a memory's file, and the checks on what comes out of one."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, Any
 
 import numpy as np
 
 from . import checks, file
+from .contents import Contents
+from .guard import reads
 from .layout import Layout
 from .priorities import LARGEST_ERROR, Prioritized
 from .store import Store
-
-if TYPE_CHECKING:
-    from .replay import ReplayMemory
 
 SETTINGS = ("capacity", "n_step", "gamma", "frame_stack", "padding", "compress")
 MALFORMED = (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError)
 
 
-def save(memory: "ReplayMemory", target: IO[bytes]) -> None:
-    store, priorities = memory._store, memory._priorities
+@reads
+def save(contents: Contents, settings: dict[str, Any], target: IO[bytes]) -> None:
+    """Write `contents`, and the `SETTINGS` of its memory."""
+    store = contents.store
+    priorities = contents.priorities
     header = {
-        "settings": {name: getattr(memory, name) for name in SETTINGS},
+        "settings": settings,
         "prioritized": priorities and asdict(priorities.settings),
         "largest_priority": priorities and priorities.largest,
-        "generator": memory._rng.bit_generator.state,
-        "next_key": memory._rows.next_key,
-        "rows": len(memory),
+        "generator": contents.randomness.generator().bit_generator.state,
+        "seeded": contents.randomness.is_seeded,
+        "next_key": contents.rows.next_key,
+        "rows": len(contents.rows),
         "layout": store and store.layout.to_json(),
         "heap_bytes": store.frames.heap_bytes if store else 0,
-        "held_out": len(memory._held_out[0]) if memory._held_out else 0,
+        "held_out": len(contents.held_out[0]) if contents.held_out else 0,
     }
     arrays = []
     if store:
-        tables = [memory._rows.table, store.ids, store.payload]
+        tables = [contents.rows.table, store.ids, store.payload]
         tables += [priorities.values()] if priorities else []
-        arrays += [table[span] for table in tables for span in memory._rows.spans()]
+        arrays += [table[span] for table in tables for span in contents.rows.spans()]
         arrays += [store.frames.data[: store.frames.heap_bytes]]
-        arrays += [np.ascontiguousarray(leaf) for leaf in memory._held_out]
+        arrays += [np.ascontiguousarray(leaf) for leaf in contents.held_out]
     file.write(target, header, arrays)
 
 
-def load(cls: "type[ReplayMemory]", source: IO[bytes], name: str, whole: bool) -> "ReplayMemory":
-    """With `whole`, the memory must be all that the file holds."""
+@contextmanager
+def reading(source: IO[bytes], name: str, whole: bool) -> Iterator[file.Reader]:
+    """A reader of `source`. Any fault found inside the block becomes a `MemoryFileError`.
+
+    With `whole`, the memory must be all that the file holds.
+    """
     if isinstance(source.read(0), str):
         raise TypeError(f"open {name} in binary mode, 'rb'")
     reader = file.Reader(source, name)
     try:
-        memory = _read(cls, reader)
+        yield reader
     except file.MemoryFileError:
         raise
     except MemoryError as error:
@@ -55,48 +64,51 @@ def load(cls: "type[ReplayMemory]", source: IO[bytes], name: str, whole: bool) -
         raise reader.altered(str(error)) from None
     if whole and source.read(1):
         raise reader.altered("more bytes follow its end")
-    return memory
 
 
-def _read(cls: "type[ReplayMemory]", reader: file.Reader) -> "ReplayMemory":
-    header = reader.header()
+def arguments(header: dict[str, Any]) -> dict[str, Any]:
+    """The arguments that make an empty memory like the saved one."""
+    settings = {name: header["settings"][name] for name in SETTINGS}
     prioritized = header["prioritized"] is not None and Prioritized(**header["prioritized"])
-    memory = cls(**{name: header["settings"][name] for name in SETTINGS}, prioritized=prioritized)
-    memory._rng.bit_generator.state = header["generator"]
-    if header["generator"]["state"]["inc"] % 2 == 0:  # Such a generator can stand still.
-        raise ValueError("its generator is not valid")
-    size = checks.count("rows", header["rows"], 0, memory.capacity if header["layout"] else 0)
-    memory._rows.counters[:] = checks.count("next_key", header["next_key"], size, 2**62), size
+    return settings | {"prioritized": prioritized}
+
+
+def fill(contents: Contents, header: dict[str, Any], reader: file.Reader) -> None:
+    """Read all that follows the header into the empty `contents`."""
+    # The files of release 0.1 do not say whether their memory had a seed.
+    contents.randomness.restore(header["generator"], is_seeded=header.get("seeded") is True)
+    rows = contents.rows
+    size = checks.count("rows", header["rows"], 0, rows.capacity if header["layout"] else 0)
+    rows.counters[:] = checks.count("next_key", header["next_key"], size, 2**62), size
     if header["layout"]:
-        _read_contents(memory, header, reader)
+        _read_arrays(contents, header, reader)
     else:
         checks.count("next_key", header["next_key"], 0, 0)
         reader.finish()
-    return memory
 
 
-def _read_contents(memory: "ReplayMemory", header: dict[str, Any], reader: file.Reader) -> None:
-    rows = memory._rows
-    store = memory._store = Store(Layout.from_json(header["layout"]), rows, memory.compress)
+def _read_arrays(contents: Contents, header: dict[str, Any], reader: file.Reader) -> None:
+    rows = contents.rows
+    store = Store(Layout.from_json(header["layout"]), rows, contents.compress)
+    contents.store = store
     for table in (rows.table, store.ids, store.payload):
         for span in rows.spans():
             reader.fill(table[span])
-    priorities = reader.new_bytes(8 * len(rows) if memory._priorities else 0).view(np.float64)
+    priorities = reader.new_bytes(8 * len(rows) if contents.priorities else 0).view(np.float64)
     heap = reader.new_bytes(checks.count("heap_bytes", header["heap_bytes"], 0))
     held_out = checks.count("held_out", header["held_out"], 0)
     for leaf in store.layout.obs.leaves if held_out else ():
         data = reader.new_bytes(held_out * leaf.nbytes)
-        memory._held_out.append(data.view(leaf.dtype).reshape(held_out, *leaf.shape))
+        contents.held_out.append(data.view(leaf.dtype).reshape(held_out, *leaf.shape))
     reader.finish()
 
     rows.check()
     slots = rows.all_slots()
     store.frames.adopt(heap, store.ids, rows.keys[slots])
-    if memory._priorities:
+    if contents.priorities:
         largest = float(header["largest_priority"])
-        if not (
-            1 <= largest <= LARGEST_ERROR and np.all((priorities > 0) & (priorities <= largest))
-        ):
+        in_range = np.all((priorities > 0) & (priorities <= largest))
+        if not (1 <= largest <= LARGEST_ERROR and in_range):
             raise ValueError("a priority is out of range")
-        memory._priorities.largest = largest
-        memory._priorities.assign(slots, priorities)
+        contents.priorities.largest = largest
+        contents.priorities.assign(slots, priorities)

@@ -47,9 +47,11 @@ class ReliveBuffer(ReplayBuffer):
         return len(self.memory) // self.n_envs
 
     def reset(self) -> None:
+        """Forget every transition."""
         self.memory.clear()
 
     def add(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Any) -> None:
+        """Remember one step of every env."""
         timed_out = np.array([info.get("TimeLimit.truncated", False) for info in infos], bool)
         truncated = timed_out & self.handle_timeout_termination
         self.memory.add_batch(
@@ -74,6 +76,7 @@ class ReliveBuffer(ReplayBuffer):
         return shaped(shapes, space, obs)
 
     def sample(self, batch_size: int, env: Any = None) -> Any:
+        """A batch in Stable-Baselines3's form, normalized by `env` if that is given."""
         is_n_step = self.memory.n_step > 1
         if is_n_step and getattr(env, "norm_reward", False):
             raise ValueError(

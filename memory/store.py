@@ -1,6 +1,5 @@
 """Rows, frames and payload together: checked steps go in, and batches come out."""
 
-import warnings
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
@@ -8,6 +7,8 @@ import numpy as np
 
 from . import checks, codec
 from .batch import Batch
+from .compiled import kernel
+from .forecast import Forecast
 from .frames import Frames
 from .layout import Layout
 from .rows import NONE, ROW, STEP, Rows, append, windows
@@ -27,6 +28,7 @@ class Steps(NamedTuple):
     streams: Sequence[Hashable]
 
     def part(self, rows: slice) -> "Steps":
+        """A slice of the steps."""
         nests = ([array[rows] for array in arrays] for arrays in self[:3])
         return Steps(*nests, *(column[rows] for column in self[3:]))  # type: ignore[arg-type]
 
@@ -58,8 +60,11 @@ class Staging:
 
 
 class Store:
+    """The arrays that hold the transitions of one layout, and each stream's newest row."""
+
     def __init__(self, layout: Layout, rows: Rows, compress: bool) -> None:
-        self.layout, self.rows = layout, rows
+        self.layout = layout
+        self.rows = rows
         self.row_bytes = ROW.itemsize + 8 * layout.frames + layout.payload_bytes
         needed = rows.capacity * self.row_bytes + 16 * layout.obs_bytes
         checks.require_ram(needed, f"the rows of {rows.capacity:,} such transitions")
@@ -72,76 +77,90 @@ class Store:
         columns = iter(layout.payload_views(self.payload))
         fields = layout.action, layout.extras, layout.next_extras
         self._columns = [[next(columns) for _ in field.leaves] for field in fields]
-        self._next_ram_check = 2**24
+        self._forecast = Forecast(rows, self.frames, self.row_bytes)
 
     @property
     def nbytes(self) -> int:
+        """The bytes of RAM in use."""
         return self.rows.written_slots * self.row_bytes + self.frames.nbytes + self._staging.nbytes
 
     def last_key(self, stream: Hashable) -> int:
+        """The key of the newest row in the open episode of `stream`, or NONE."""
         key = self.last_keys.get(stream, NONE)
         return key if self.rows.holds(key) else NONE
 
     def write_one(
         self, arrays: list[np.ndarray], outcome: tuple[float, bool, bool], stream: Hashable
     ) -> None:
-        """`arrays` are the leaves of obs, next_obs and the payload."""
+        """Add one step. `arrays` are the leaves of obs, next_obs and the payload."""
         staging = self._staging
         for view, array in zip(staging.first_row, arrays, strict=True):
             view[...] = array
-        staging.steps[0] = (self.last_key(stream), *outcome)
-        self.last_keys[stream] = self._commit(1)
+        staging.steps[0] = (self.last_keys.get(stream, NONE), *outcome)
+        key = self.rows.next_key
+        try:
+            self.commit(key, 1)
+            self.last_keys[stream] = key
+        except BaseException:
+            if self.rows.holds(key):  # The interruption came just after the row went in.
+                self.last_keys[stream] = key
+            raise
 
-    def write(self, steps: Steps) -> None:
-        """Write up to `rows_at_once` steps."""
-        count, first_key = len(steps.streams), self.rows.next_key
+    def stage(self, steps: Steps, first_key: int) -> dict[Hashable, int]:
+        """Lay out up to `rows_at_once` steps for `commit`. Returns each stream's last key."""
+        count = len(steps.streams)
         if count > self._staging.rows:
             self._staging = Staging(self.layout, count)
-        previous, newest = [], {}  # type: list[int], dict[Hashable, int]
+        previous = []
+        newest: dict[Hashable, int] = {}
         for key, stream in enumerate(steps.streams, first_key):
-            previous.append(newest[stream] if stream in newest else self.last_key(stream))
+            previous.append(
+                newest[stream] if stream in newest else self.last_keys.get(stream, NONE)
+            )
             newest[stream] = key
         columns = (*steps.obs, *steps.next_obs, *steps.payload, previous, *steps[3:6])
         for view, column in zip(self._staging.first_rows(count), columns, strict=True):
             view[...] = column
-        self._commit(count)
-        self.last_keys.update(newest)
+        return newest
 
-    def _commit(self, count: int) -> int:
-        """Frames first, then rows: an interrupt between the two leaves only unused bytes."""
-        rows, staging = self.rows, self._staging
-        if not self.frames.has_room(count):
-            self.frames.make_room(count, rows.oldest_key)
-            self._warn_if_ram_will_run_out()
+    def commit(self, first_key: int, count: int) -> None:
+        """Add the staged steps, frames and rows together, in one compiled call."""
+        rows = self.rows
+        frames = self.frames
+        staging = self._staging
+        if not frames.has_room(count):
+            frames.make_room(count, rows.oldest_key)
+            self._forecast.check()
         if len(self.last_keys) > 2 * rows.capacity:
             self.last_keys = {s: key for s, key in self.last_keys.items() if rows.holds(key)}
-        first_key = rows.next_key
-        self.frames.write(self.ids, first_key, count, staging.steps, staging.pairs, staging.ids)
-        staged = staging.steps, staging.ids, staging.payload
-        append(rows.table, rows.counters, self.ids, self.payload, count, *staged)
-        return first_key
+        _write(
+            frames.data, frames.space, frames.blocks, frames.leaves, frames.scratch,
+            rows.table, rows.counters, self.ids, self.payload,
+            first_key, count, staging.steps, staging.pairs, staging.ids, staging.payload,
+        )  # fmt: skip
+
+    def clear_frames(self) -> None:
+        """Give the frames' RAM back, once no row needs them."""
+        self.frames.clear()
+        self._forecast.start_over()
 
     def bytes_per_row(self) -> float:
+        """The mean size of a row with its frames."""
         return self.row_bytes + self.frames.used_bytes / max(1, len(self.rows))
 
-    def _warn_if_ram_will_run_out(self) -> None:
-        if self.frames.used_bytes < self._next_ram_check or len(self.rows) < 32:
-            return
-        self._next_ram_check = 2 * self.frames.used_bytes
-        to_come = self.bytes_per_row() * (self.rows.capacity - len(self.rows))
-        if to_come > checks.free_ram():
-            self._next_ram_check = 2**62
-            warnings.warn(
-                f"At {checks.in_units(self.bytes_per_row())} a transition, this memory needs "
-                f"{checks.in_units(to_come)} more to fill up, and only "
-                f"{checks.in_units(checks.free_ram())} of RAM is free. Lower its capacity.",
-                RuntimeWarning,
-                stacklevel=5,
-            )
-
     def read(self, slots: np.ndarray, weight: np.ndarray, n_step: int, gamma: float) -> Batch:
-        layout, (actions, extras, next_extras) = self.layout, self._columns
-        last, key, reward, discount, *flags = windows(self.rows.table, slots, n_step, gamma)
+        """The windows of up to `n_step` steps that start at `slots`."""
+        layout = self.layout
+        actions, extras, next_extras = self._columns
+        n = len(slots)
+        last = np.empty(n, np.int64)
+        key = np.empty(n, np.int64)
+        reward = np.empty(n, np.float32)
+        discount = np.empty(n, np.float32)
+        terminated = np.empty(n, np.bool_)
+        truncated = np.empty(n, np.bool_)
+        table = self.rows.table
+        windows(table, slots, n_step, gamma, last, key, reward, discount, terminated, truncated)
         obs, next_obs = self.frames.read(self.ids, slots, last)
         return Batch(
             layout.obs.build(obs),
@@ -151,8 +170,25 @@ class Store:
             discount,
             weight,
             key,
-            flags[0],
-            flags[1],
+            terminated,
+            truncated,
             layout.extras.build([column[slots] for column in extras]),
             layout.next_extras.build([column[last] for column in next_extras]),
         )
+
+
+@kernel
+def _write(
+    data: np.ndarray, spaces: np.ndarray, blocks: np.ndarray, leaves: np.ndarray,
+    scratch: np.ndarray, table: np.ndarray, counters: np.ndarray, ids: np.ndarray,
+    payload: np.ndarray, first_key: int, count: int, steps: np.ndarray, pairs: np.ndarray,
+    new_ids: np.ndarray, new_payload: np.ndarray,
+) -> None:  # fmt: skip
+    for i in range(count):
+        previous = steps[i].previous
+        if NONE < previous < first_key and table[previous % len(table)].key != previous:
+            steps[i].previous = NONE  # That row has been overwritten or forgotten.
+    codec.write_frames(
+        data, spaces, blocks, leaves, scratch, ids, first_key, count, steps, pairs, new_ids
+    )
+    append(table, counters, ids, payload, count, steps, new_ids, new_payload)

@@ -229,7 +229,10 @@ def test_steps_added_by_hand(options, space, depth, padding, action, seed):
         meddle(memory, naive, rng, late)
         for each in hands:  # A stream whose last step is forgotten starts its stacks afresh.
             cleared = (
-                before and not naive.rows and naive.largest == 1 and not memory._history.stacks
+                before
+                and not naive.rows
+                and naive.largest == 1
+                and not memory._contents.history.stacks
                 if depth
                 else False
             )

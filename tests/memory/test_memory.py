@@ -1,6 +1,7 @@
 import itertools
 import subprocess
 import sys
+import warnings
 from functools import partial
 
 import numpy as np
@@ -223,6 +224,19 @@ def test_warns_early_when_the_frames_will_not_fit(monkeypatch):
     noise, memory = np.random.default_rng(0).random((200, 2**14)), ReplayMemory(10**5)
     with pytest.warns(RuntimeWarning, match="Lower its capacity"):
         memory.add_batch(noise[:-1], None, 0, noise[1:], rows="consecutive")
+
+
+@pytest.mark.parametrize("free", [2 * 10**7, 10**8])
+def test_warns_when_the_frames_stop_compressing_in_a_full_memory(free, monkeypatch):
+    monkeypatch.setattr(checks, "free_ram", lambda: free)
+    memory = ReplayMemory(1000)
+    still = np.zeros((1000, 2**16), np.uint8)
+    memory.add_batch(still, None, 0, still, rows="consecutive")
+    noise = np.random.default_rng(0).integers(256, size=(301, 2**16), dtype=np.uint8)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        memory.add_batch(noise[:-1], None, 0, noise[1:], rows="consecutive")
+    # A full memory of noise takes 66 MB, and the forecast comes after the first 17.
+    assert ["Lower its capacity" in str(w.message) for w in caught] == [True] * (free < 49e6)
 
 
 def test_needs_no_torch_and_runs_on_a_processor_without_avx512(monkeypatch, tmp_path):
