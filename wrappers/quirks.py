@@ -12,6 +12,8 @@ from .recording import Info, Recording
 
 
 class Quirks:
+    """What is known of one vector env's kind, and the checks that it needs."""
+
     def __init__(self, env: VectorEnv, what: Recording) -> None:
         self._env: Any = env.unwrapped
         # Every AtariVectorEnv writes its mode into one shared dict, so metadata comes second.
@@ -21,6 +23,9 @@ class Quirks:
         self.obeys_masks = self.is_ale or isinstance(self._env, SyncVectorEnv | AsyncVectorEnv)
         self._frame_numbers = self._terminated = np.zeros(env.num_envs, bool)
         self._copies_obs = False
+        self._needs_dict_info = (
+            self.is_ale or what.has_columns or self.mode == AutoresetMode.SAME_STEP
+        )
         if self.is_ale and getattr(self._env, "batch_size", 0) != env.num_envs:
             raise ValueError(
                 "an AtariVectorEnv with batch_size below num_envs passes resets off as steps. "
@@ -33,6 +38,7 @@ class Quirks:
             )
 
     def before_reset(self, ended: np.ndarray, mask: np.ndarray) -> None:
+        """Refuse a reset of the envs in `mask` that the vector env would repeat."""
         unshared = isinstance(self._env, AsyncVectorEnv) and not self._env.shared_memory
         if unshared and self.mode == AutoresetMode.NEXT_STEP and (ended & mask).any():
             raise RuntimeError(
@@ -40,6 +46,15 @@ class Quirks:
                 "next step, unannounced. Step once before this reset, or use shared memory."
             )
         self._terminated = self._terminated & ~mask
+
+    def after_reset(self, info: Any) -> None:
+        """Refuse an `info` that is a list, where entries must be read from it."""
+        if self._needs_dict_info and not isinstance(info, dict):
+            raise TypeError(
+                f"the vector env gives its info as a {type(info).__name__}, as DictInfoToList "
+                "does, and capture must read entries from it. Put that wrapper outside: "
+                "DictInfoToList(capture(env, memory))."
+            )
 
     def after_step(self, terminated: np.ndarray, info: Info) -> None:
         """`life_loss_info` cannot be read back. Its sign is an ending that restarts no game."""
@@ -52,7 +67,8 @@ class Quirks:
                 "AtariVectorEnv(life_loss_info=True) reports endings that reset nothing. Turn it "
                 "off, and use relive.wrappers.atari(life_loss_terminal=True)."
             )
-        self._frame_numbers, self._terminated = numbers.copy(), terminated.copy()
+        self._frame_numbers = numbers.copy()
+        self._terminated = terminated.copy()
 
     def check_final_obs(self, final: Nest, first: Nest) -> None:
         """An env that reuses its array overwrites the final observation with the next first one."""

@@ -29,12 +29,16 @@ Hook = Callable[[Step], Step]
 
 
 class Recording:
+    """The hook and the keys that `capture` was given."""
+
     def __init__(
         self, hook: Hook | None, info_keys: Sequence[str] = (), state_keys: Sequence[str] = ()
     ) -> None:
         if hook is not None and not callable(hook):
             raise TypeError(f"hook must be a function from a Step to a Step, not {hook!r}")
-        self.hook, self.info_keys, self.state_keys = hook, _keys(info_keys), _keys(state_keys)
+        self.hook = hook
+        self.info_keys = _keys(info_keys)
+        self.state_keys = _keys(state_keys)
         if both := set(self.info_keys) & set(self.state_keys):
             raise ValueError(f"{sorted(both)} cannot be in both info_keys and state_keys")
         self.has_columns = bool(self.info_keys or self.state_keys)
@@ -85,8 +89,10 @@ def snapshot(value: Any) -> Any:
     return value.copy() if isinstance(value, np.ndarray) else value
 
 
-def merge_info(old: Info, new: Info, rows: np.ndarray) -> Info:
+def merge_info(old: Any, new: Any, rows: np.ndarray) -> Any:
     """A vector env's info, taken from `new` for the envs in `rows` and from `old` for the rest."""
+    if isinstance(new, list):  # DictInfoToList gives a dict for each env.
+        return [new[i] if is_new else old[i] for i, is_new in enumerate(rows)]
     merged = old | new
     for key in merged:
         was: Any = old.get(key)

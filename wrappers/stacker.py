@@ -15,17 +15,21 @@ class Stacker:
     """With no `depth`, an observation is its own stack. `axis` is 1 for a vector env."""
 
     def __init__(self, space: Space, depth: int | None, padding: str, axis: int) -> None:
-        self.depth, self._axis = depth, axis
+        self.depth = depth
+        self._axis = axis
+        self.frame_space = space
         self.space = batch_space(space, depth) if depth else space
-        self._zeros = map_space(_nearest_zero, space, "obs") if padding == "zero" else None
+        self.zeros = map_space(_nearest_zero, space, "obs") if padding == "zero" else None
 
     def start(self, frame: Nest) -> Nest:
+        """The stack that begins an episode with `frame`."""
         if not (depth := self.depth):
             return frame
-        pads = frame if self._zeros is None else self._zeros
+        pads = frame if self.zeros is None else self.zeros
         return map_leaves(lambda new, pad: first_stack(new, depth, pad, self._axis), frame, pads)
 
     def push(self, stack: Nest, frame: Nest) -> Nest:
+        """A new stack, with `frame` as its newest frame."""
         if not self.depth:
             return frame
         return map_leaves(lambda old, new: next_stack(old, new, self._axis), stack, frame)

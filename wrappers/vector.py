@@ -1,5 +1,7 @@
 """The capture wrapper for a vector env, in any autoreset mode."""
 
+from functools import partial
+from itertools import compress
 from typing import Any
 
 import gymnasium as gym
@@ -9,36 +11,52 @@ from gymnasium.vector.utils import batch_space
 
 from ..memory import ReplayMemory, inside
 from ..memory.nest import Nest, leaves, map_leaves, take
+from . import specs
+from .base import NEEDS_A_RESET, BaseCapture
 from .quirks import Quirks
 from .recording import Info, Recording, Step, merge_info, snapshot
-from .single import SharesMemory
 from .spaces import ActionReader, Reader
 from .stacker import Stacker, for_caller, where
 
 
-class VectorCapture(SharesMemory, VectorWrapper):
+class VectorCapture(BaseCapture, VectorWrapper):
     """Made by `capture`. Set `recording` to False to play without remembering."""
 
     def __init__(
         self, env: VectorEnv, memory: ReplayMemory, depth: int | None, padding: str, what: Recording
     ) -> None:
         super().__init__(env)
-        self.memory, self.recording, self._what = memory, True, what
+        self.memory = memory
+        self.recording = True
+        self._what = what
         self._quirks = Quirks(env, what)
-        space, n = env.single_observation_space, env.num_envs
-        self._frames, self._final_frame = Reader(space, "obs", (n,)), Reader(space, "final_obs")
+        space = env.single_observation_space
+        n = env.num_envs
+        self._frames = Reader(space, "obs", (n,))
+        self._final_frame = Reader(space, "final_obs")
         self._actions = ActionReader(env.single_action_space, "action", (n,))
         self._stacker = Stacker(space, depth, padding, axis=1)
         if depth:
             self.single_observation_space = self._stacker.space
             self.observation_space = batch_space(self._stacker.space, n)
         self._streams = [object() for _ in range(n)]
-        self._obs: Nest = None  # What the agent acts on next, or None if a reset must come first.
         self._info: Info = {}
         self._ended = np.zeros(n, bool)  # Envs whose episode is over and that are not yet reset.
         # What a run needs to know of its env.
         self.is_atari = self._quirks.is_ale
         self.state_keys = what.state_keys
+
+    @property
+    def spec(self) -> Any:  # type: ignore[override]
+        """The spec of a vector env that shows the same observations, and remembers nothing."""
+        return specs.of_vector(self.env, self._stacker)
+
+    @property
+    def single_spec(self) -> Any:
+        """The same for one copy of the env, or None if Gymnasium cannot make one."""
+        if self._quirks.is_ale:  # The single env of ale-py does no preprocessing.
+            return None
+        return specs.with_stacking(specs.of_one_env(self.env), self._stacker)
 
     @property
     def latest_info(self) -> Info:
@@ -54,21 +72,28 @@ class VectorCapture(SharesMemory, VectorWrapper):
         inside.reopen(self.memory, self._streams[env], key)
 
     def reset(self, *, seed: Any = None, options: Any = None) -> tuple[Any, Info]:
-        fresh, before = self._reset_mask(options), self._obs
+        """Reset all envs, or those of `options["reset_mask"]`, and start their new episodes."""
+        before = self._obs
+        fresh = self._reset_mask(options)
         if not fresh.any():  # Vector envs raise, reset everything or do nothing, by their kind.
             return for_caller(before), {}
         self._quirks.before_reset(self._ended, fresh)
-        self._obs = None
-        obs, info = self.env.reset(seed=seed, options=options)
+        call = partial(self.env.reset, seed=seed, options=options)
+        return self._call_env(before, call, partial(self._after_reset, before, fresh))
+
+    def _after_reset(
+        self, before: Nest, fresh: np.ndarray, answer: tuple, is_stored: bool
+    ) -> tuple[Any, Info]:
+        obs, info = answer
+        self._quirks.after_reset(info)
         frames = self._frames.read(obs)
         if not (fresh.all() or self._quirks.obeys_masks) and self._moved(before, frames, ~fresh):
             fresh = np.ones_like(fresh)  # Native envs such as CartPole's ignore the mask.
-        others = before if self._stacker.depth and before is not None else None
-        self._obs = self._restart(fresh, frames, others)
         self._ended = self._ended & ~fresh
         if self._what.reads_info:
             self._info = snapshot(info if fresh.all() else merge_info(self._info, info, fresh))
         self._cut(fresh)
+        self._obs = self._restart(fresh, frames, before if self._stacker.depth else None)
         return self._shown(obs), info
 
     def _reset_mask(self, options: Any) -> np.ndarray:
@@ -90,52 +115,67 @@ class VectorCapture(SharesMemory, VectorWrapper):
         return started if others is None else where(rows, started, others)
 
     def _cut(self, rows: np.ndarray) -> None:
-        for i in np.flatnonzero(rows):
-            self.memory.end_episode(self._streams[i])
+        inside.end_episodes(self.memory, list(compress(self._streams, rows.tolist())))
 
     def _shown(self, obs: Any) -> Any:
         return for_caller(self._obs) if self._stacker.depth or self._frames.converted else obs
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, Info]:
-        before, waiting = self._obs, self._ended
-        any_waiting = True in waiting.tolist()
+        """Step every env, and remember the transitions of those that did not just reset."""
+        before = self._obs
+        waiting = self._ended if True in self._ended.tolist() else None
         if before is None:
-            raise gym.error.ResetNeeded("no episode is under way. Call env.reset() before step.")
-        if any_waiting and self._quirks.mode == AutoresetMode.DISABLED:
+            raise gym.error.ResetNeeded(NEEDS_A_RESET)
+        if waiting is not None and self._quirks.mode == AutoresetMode.DISABLED:
             raise gym.error.ResetNeeded(
                 f"envs {np.flatnonzero(waiting).tolist()} have ended, and autoreset is off. "
                 "Call env.reset(options={'reset_mask': terminated | truncated}) before step."
             )
         taken = self._actions.read(actions)
-        self._obs = None  # If the env raises, nobody knows what state it is in.
-        obs, reward, terminated, truncated, info = self.env.step(actions)
-        self._quirks.after_step(terminated, info)
-        frames, ended = self._frames.read(obs), np.logical_or(terminated, truncated)
-        step = Step(reward, terminated, truncated, info, self._info)
+        finish = partial(self._after_step, before, self._info, waiting, taken)
+        return self._call_env(before, partial(self.env.step, actions), finish)
 
+    def _after_step(
+        self,
+        before: Nest,
+        previous_info: Info,
+        waiting: np.ndarray | None,
+        taken: Nest,
+        answer: tuple,
+        is_stored: bool,
+    ) -> tuple:
+        """`waiting` marks the envs that next-step autoreset has reset instead of stepping."""
+        obs, reward, terminated, truncated, info = answer
+        self._quirks.after_step(terminated, info)
+        frames = self._frames.read(obs)
+        ended = np.logical_or(terminated, truncated)
+        step = Step(reward, terminated, truncated, info, previous_info)
+
+        restarted = waiting
         if self._quirks.mode == AutoresetMode.SAME_STEP and ended.any():
+            restarted = ended
             after = self._stacker.push(before, self._with_final_frames(frames, ended, info))
-            self._obs, restarted = self._restart(ended, frames, after), ended
             if self._what.reads_info:
                 step = step._replace(info=merge_info(info, info.get("final_info", info), ended))
             info = self._with_final_obs(info, after, ended)
         else:
-            # Under next-step autoreset, an env that was waiting has just reset instead of stepping.
             after = self._stacker.push(before, frames)
-            self._obs = self._restart(waiting, frames, after) if any_waiting else after
-            self._ended, restarted = ended, waiting if any_waiting else None
+            self._ended = ended
+        now = after if restarted is None else self._restart(restarted, frames, after)
         if self._what.reads_info:
             self._info = snapshot(info)
-        stored = False
         try:
-            if self.recording:
-                self._remember(before, taken, after, step, ~waiting if any_waiting else None)
-                stored = True
-        finally:
-            if not stored:  # No n-step window may jump over the missing step.
+            if not self.recording:
                 self._cut(np.ones_like(ended))
-            elif restarted is not None:
-                self._cut(restarted)
+            elif not is_stored:
+                self._remember(before, taken, after, step, None if waiting is None else ~waiting)
+        except Exception:
+            self._cut(np.ones_like(ended))  # No n-step window may jump over the missing step.
+            self._obs = now
+            raise
+        self._obs = now
+        if restarted is not None:
+            self._cut(restarted)
         return self._shown(obs), reward, terminated, truncated, info
 
     def _with_final_frames(self, frames: Nest, ended: np.ndarray, info: Info) -> Nest:
@@ -160,20 +200,23 @@ class VectorCapture(SharesMemory, VectorWrapper):
         self, obs: Nest, actions: Nest, next_obs: Nest, step: Step, real: np.ndarray | None
     ) -> None:
         """Store the steps of the envs in `real`, or of all."""
-        streams, extras, next_extras = self._streams, None, None
-        if real is not None and not real.any():
+        streams = self._streams
+        extras = next_extras = None
+        if real is not None and True not in real.tolist():
             return
         if self._what.reads_info:
             rows = np.ones(self.num_envs, bool) if real is None else real
             step, extras, next_extras = self._what.stored(step, rows)
         parts = obs, actions, step.reward, next_obs, step.terminated, step.truncated
         if real is not None:
-            parts, streams = take(parts, real), [streams[i] for i in np.flatnonzero(real)]
+            parts = take(parts, real)
+            streams = list(compress(streams, real.tolist()))
         self.memory.add_batch(
             *parts, rows="parallel",
             stream=streams, extras=extras, next_extras=next_extras, stacked=True,
         )  # fmt: skip
 
     def close(self, **kwargs: Any) -> None:
-        self._cut(np.ones(self.num_envs, bool))
+        """Close the envs. The memory keeps its rows."""
+        self._end_episodes()
         super().close(**kwargs)

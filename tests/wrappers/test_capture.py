@@ -8,7 +8,10 @@ from envs import Bandit, Count, Faulty
 from gymnasium import spaces
 from gymnasium.utils.env_checker import check_env
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+from gymnasium.wrappers import TimeAwareObservation, TransformObservation
+from gymnasium.wrappers.vector import DictInfoToList
 from helpers import filled, play, rows
+from naive import as_bytes
 
 from relive.memory import ReplayMemory
 from relive.wrappers import capture
@@ -247,3 +250,57 @@ def test_a_hook_may_give_one_value_for_all_envs_and_an_empty_mask_resets_none():
 def test_a_deep_stack_is_cut_into_frames_even_if_its_first_step_stands_still():
     env = gym.wrappers.TransformObservation(Count(9, shape=(8, 8)), np.zeros_like, None)
     assert filled(env, 2, frame_stack=32)._store.layout.frames == 32
+
+
+@pytest.mark.parametrize(("mode", "options"), [(SAME, {}), (NEXT, {"info_keys": ["k"]})])
+def test_refuses_a_list_of_infos_that_it_would_have_to_read(mode, options):
+    env = DictInfoToList(SyncVectorEnv([partial(Count, 2)], autoreset_mode=mode))
+    with pytest.raises(TypeError, match=r"DictInfoToList\(capture"):
+        capture(env, ReplayMemory(9), **options).reset()
+
+
+def test_a_hook_gets_a_list_of_infos_also_after_a_masked_reset():
+    def pays_previous_k(step):
+        return step._replace(reward=[info["k"] for info in step.previous_info])
+
+    env = SyncVectorEnv([partial(Count, 2), partial(Count, 9)], autoreset_mode=OFF)
+    env = capture(DictInfoToList(env), ReplayMemory(9), hook=pays_previous_k)
+    env.reset()
+    play(env, 3)
+    assert env.memory.transitions().reward.tolist() == [0, 0, 1, 1, 0, 2]
+
+
+# Gymnasium's own "zero" padding of this space is -1.
+AROUND_ZERO = gym.envs.registration.EnvSpec(
+    "AroundZero-v0",
+    lambda: TransformObservation(Count(9), np.sign, spaces.Discrete(3, start=-1)),
+    disable_env_checker=True,
+)
+
+
+def first_observations(env):
+    seen = [env.reset(seed=0)[0]]
+    env.action_space.seed(0)
+    return [as_bytes(obs) for obs in seen + [env.step(env.action_space.sample())[0] for _ in "ab"]]
+
+
+@pytest.mark.parametrize("padding", ["reset", "zero"])
+@pytest.mark.parametrize(
+    ("make", "remake"),
+    [
+        (partial(gym.make, "CartPole-v1"), gym.make),
+        (partial(gym.make, "Blackjack-v1", natural=True), gym.make),
+        (partial(gym.make, AROUND_ZERO), gym.make),
+        (partial(gym.make_vec, "CartPole-v1", 2, "sync"), gym.make_vec),
+        (partial(gym.make_vec, "Acrobot-v1", 2, wrappers=[TimeAwareObservation]), gym.make_vec),
+    ],
+)
+def test_the_spec_makes_an_env_that_shows_the_same_stacks(make, remake, padding):
+    env = capture(make(), ReplayMemory(9), frame_stack=3, padding=padding)
+    assert first_observations(remake(env.spec)) == first_observations(env)
+
+
+def test_the_spec_of_stacks_over_autoreset_is_refused_by_name():
+    env = capture(gym.wrappers.Autoreset(gym.make("CartPole-v1")), ReplayMemory(9), frame_stack=2)
+    with pytest.raises(ValueError, match="over Autoreset"):
+        gym.make(env.spec)
