@@ -35,14 +35,15 @@ def atari(
     `game` is "ALE/Pong-v5", "PongNoFrameskip-v4" or "pong": it names the game and nothing else.
     The env always returns whole games with raw rewards. `life_loss_terminal` and `clip_rewards`
     change only what is stored in `memory`. With `threads=0`, each env gets one if there are cores.
+    `fire_on_reset` presses FIRE as a game starts, and not after a lost life.
     """
-    from ale_py.vector_env import AtariVectorEnv
+    from .serving import ServingAtariEnv  # Only Atari users wait for ale-py's import.
 
     if memory is not None:
         stacking_for(memory, frame_stack, "zero")
     frame_skip = checks.count("frame_skip", frame_skip)
     longest = checks.count("max_episode_steps", max_episode_steps) * frame_skip
-    env = AtariVectorEnv(
+    env = ServingAtariEnv(
         rom_name(game),
         checks.count("num_envs", num_envs),
         num_threads=checks.count("threads", threads, 0),
@@ -61,7 +62,17 @@ def atari(
     return VectorCapture(env, memory, None, "zero", Recording(hook))
 
 
+def allow_swallowed_fire(env: Any) -> None:
+    """Step an env from `atari` as release 0.1 did, where sticky actions could swallow FIRE.
+
+    A run that began under that release needs this to replay its checkpoints. Call it before the
+    env's first reset.
+    """
+    env.unwrapped.ensures_fire = False
+
+
 def for_learning(step: Step, clip_rewards: bool, life_loss_terminal: bool) -> Step:
+    """The step to store: its reward clipped to [-1, 1], and a lost life made terminal."""
     if clip_rewards:
         step = step._replace(reward=np.minimum(np.maximum(step.reward, -1), 1))
     if life_loss_terminal:
@@ -85,6 +96,7 @@ def game_ids() -> dict[str, str]:
 
 
 def find_rom(env_id: str) -> str | None:
+    """The ROM that an id or a game's name stands for, or None."""
     match = ENV_ID.fullmatch(env_id)
     if not match:
         return None
@@ -93,6 +105,7 @@ def find_rom(env_id: str) -> str | None:
 
 
 def rom_name(env_id: str) -> str:
+    """Like `find_rom`, but an unknown game is an error that names the nearest."""
     if rom := find_rom(env_id):
         return rom
     nearest = difflib.get_close_matches(env_id, game_ids(), 3, 0)
