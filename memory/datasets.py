@@ -1,15 +1,18 @@
 """To and from Minari, the Farama Foundation's format for offline datasets."""
 
 import os
+import shutil
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 
 from .batch import Batch
 from .episodes import episodes
-from .nest import map_leaves, take
+from .nest import Nest, map_leaves, take
 from .replay import ReplayMemory
 
 
@@ -24,8 +27,9 @@ def _minari() -> Any:
 def save_minari(memory: ReplayMemory, dataset_id: str, env: Any, **details: Any) -> Any:
     """Write the memory as a local Minari dataset, such as "cartpole/demos-v0", and return it.
 
-    `env` is the captured env, which gives the spaces. `details`, such as `author`, go to Minari.
-    An episode that the memory holds only a part of is marked as truncated.
+    `env` is the captured env, which gives the spaces and the spec for `recover_environment`.
+    `details`, such as `author`, go to Minari. An episode that the memory holds only a part
+    of is marked as truncated.
     """
     minari = _minari()
     if not len(memory):
@@ -37,11 +41,46 @@ def save_minari(memory: ReplayMemory, dataset_id: str, env: Any, **details: Any)
         raise ValueError("the memory was not filled by this env. Pass the env that capture gave.")
     # Minari's default is to store images as JPEG, which changes them.
     dataset = minari.create_dataset_from_buffers(
-        dataset_id, [], jpeg_encoding=False, **spaces, **details
+        dataset_id, [], env=_described(env), jpeg_encoding=False, **spaces, **details
     )
-    for number, steps in enumerate(episodes(memory)):
-        dataset.update_dataset_from_buffer([_as_episode(number, steps)])
+    try:
+        for number, steps in enumerate(episodes(memory)):
+            dataset.update_dataset_from_buffer([_as_episode(number, steps)])
+    except BaseException:
+        # Half a dataset would pass for a whole one, and keep its id from being used again.
+        shutil.rmtree(Path(dataset.storage.data_path).parent)
+        raise
     return minari.load_dataset(dataset_id)
+
+
+def _described(env: Any) -> gym.Env | None:
+    """A stand-in that carries the spec of one env. Given a bare spec, Minari would make the env."""
+    while isinstance(env, gym.vector.VectorWrapper) and not hasattr(type(env), "single_spec"):
+        env = env.env
+    spec = env.spec if isinstance(env, gym.Env) else getattr(env, "single_spec", None)
+    if problem := _why_unusable(spec):
+        warnings.warn(
+            f"The dataset's recover_environment() will not work, because {problem}. Its episodes "
+            "are not affected.",
+            stacklevel=3,
+        )
+        return None
+    described: gym.Env = gym.Env()
+    described.spec = spec
+    return described
+
+
+def _why_unusable(spec: Any) -> str:
+    if spec is None:
+        return "gymnasium.make cannot build one copy of this env"
+    for wrapper in spec.additional_wrappers:
+        if wrapper.kwargs is None:
+            return f"the wrapper {wrapper.name} does not record its arguments"
+    try:
+        spec.to_json()
+    except (TypeError, ValueError) as error:
+        return f"the env's arguments cannot be written as JSON ({error})"
+    return ""
 
 
 def _as_episode(number: int, steps: Batch) -> Any:
@@ -76,23 +115,67 @@ def load_minari(
     """Add a dataset's episodes to `memory`, and return it.
 
     `dataset` is a MinariDataset, a local one's id, or its folder. The keys are as in `capture`.
+    The parts of an observation that are not arrays, such as text, are left out with a warning.
     """
     stream = object()
-    for episode in _open(dataset).iterate_episodes():
+    dataset = _open(dataset)
+    _warn_of_text(dataset.observation_space)
+    for episode in dataset.iterate_episodes():
+        obs = _without_text(dataset.observation_space, episode.observations)
         infos = episode.infos or {}
         if missing := [key for key in (*info_keys, *state_keys) if key not in infos]:
             raise ValueError(f"the dataset's infos have no {missing[0]!r}, only {list(infos)}")
-        now, then = np.s_[: len(episode)], np.s_[-len(episode) :]
+        now = np.s_[: len(episode)]
+        then = np.s_[-len(episode) :]
         extras = {key: take(infos[key], then) for key in info_keys}
         extras |= {key: take(infos[key], now) for key in state_keys}
         memory.add_batch(
-            take(episode.observations, now), episode.actions, episode.rewards,
-            take(episode.observations, then), episode.terminations, episode.truncations,
+            take(obs, now), episode.actions, episode.rewards,
+            take(obs, then), episode.terminations, episode.truncations,
             rows="consecutive", stream=stream, extras=extras,
             next_extras={key: take(infos[key], then) for key in state_keys},
         )  # fmt: skip
         memory.end_episode(stream)
     return memory
+
+
+def _parts(space: gym.Space) -> dict[Any, gym.Space] | None:
+    """The parts of a Dict or a Tuple space, by key or position."""
+    if isinstance(space, gym.spaces.Tuple):
+        return dict(enumerate(space))
+    return dict(space) if isinstance(space, gym.spaces.Dict) else None
+
+
+def _has_arrays(space: gym.Space) -> bool:
+    parts = _parts(space)
+    return space.shape is not None if parts is None else any(map(_has_arrays, parts.values()))
+
+
+def _text_in(space: gym.Space, name: str) -> list[str]:
+    """The paths of the parts that have no fixed shape."""
+    parts = _parts(space)
+    if parts is None:
+        return [] if _has_arrays(space) else [name]
+    return [path for key, part in parts.items() for path in _text_in(part, f"{name}[{key!r}]")]
+
+
+def _warn_of_text(space: gym.Space) -> None:
+    if not _has_arrays(space):
+        raise ValueError(
+            f"the dataset's observations, {space}, hold no array. Encode them as arrays, and add "
+            "them with memory.add_batch."
+        )
+    if left_out := _text_in(space, "obs"):
+        message = f"The memory will not hold {', '.join(left_out)}: only arrays can be stored."
+        warnings.warn(message, stacklevel=3)
+
+
+def _without_text(space: gym.Space, obs: Nest) -> Nest:
+    parts = _parts(space)
+    if parts is None:
+        return obs
+    kept = {key: _without_text(part, obs[key]) for key, part in parts.items() if _has_arrays(part)}
+    return kept if isinstance(space, gym.spaces.Dict) else tuple(kept.values())
 
 
 def _open(dataset: Any) -> Any:
