@@ -1,5 +1,6 @@
-"""What learns from a memory: DQN and its family."""
+"""What learns from a memory: DQN, and the rule that it learns by."""
 
 from .dqn import DQN
+from .rules import Rule
 
-__all__ = ["DQN"]
+__all__ = ["DQN", "Rule"]

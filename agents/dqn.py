@@ -1,4 +1,4 @@
-"""DQN (Mnih et al. 2015), with the rest of its family as switches in `AgentConfig`."""
+"""DQN (Mnih et al. 2015): a network, a learning rule and an optimizer."""
 
 import copy
 import os
@@ -10,35 +10,46 @@ import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
-from ..configs import AgentConfig
+from ..configs import AgentConfig, Config
 from ..memory import Batch, checks
 from ..memory.nest import Nest
-from . import model_file
+from . import export, fast, model_file
 from .actions import Actions
-from .devices import find_device, make_runner
-from .fusing import Fused, can_fuse
+from .devices import find_device
 from .inputs import Inputs, Transitions
-from .losses import best_action
 from .networks import QNetwork
 from .optimizers import Optimizer
-from .returns import make_returns
+from .rules import Rule, built_in_rule
+from .rules.base import check_loss
+from .rules.q_function import QFunction
+from .rules.stand_in import StandIn
 
 Encoder = nn.Module | Callable[[Space], nn.Module] | None
 
 
 class Noises(NamedTuple):
-    """For the three passes of an update. Each is None unless the layers are noisy."""
+    """The noise of the three passes of an update. Each is None unless the layers are noisy."""
 
     target: Any
-    now: Any
-    judge: Any
+    learning: Any  # For the online network, in the pass that takes the gradient.
+    choosing: Any  # For the online network, as it chooses the next action.
 
 
 class DQN:
     """Acts on observations, and learns from the batches of a memory.
 
-    `network` replaces the encoder that follows from the space: a torch module from observations
-    to features, or a function that makes one from the space. The dense layers come on top of it.
+    Args:
+        config: The network, the built-in rule and the optimizer. By default, plain DQN.
+        seed: Seeds the first weights, the random actions and the noise.
+        network: Replaces the encoder that follows from the space. It is a torch module from
+            observations to features, or a function that makes one from the space. The dense layers
+            come on top of it. A module is trained in place.
+        rule: Replaces the built-in learning rule.
+
+    Attributes:
+        online, target: The two networks. They are torch modules, and may be changed as any other.
+        loss: The mean loss in the last call of `learn`.
+        env_setup: How `train` prepared the env's observations, so that `evaluate` can do the same.
     """
 
     def __init__(
@@ -50,30 +61,33 @@ class DQN:
         seed: int | None = None,
         device: str | torch.device = "cpu",
         network: Encoder = None,
+        rule: Rule | None = None,
     ) -> None:
-        self.observation_space, self.action_space = observation_space, action_space
+        self.observation_space = observation_space
+        self.action_space = action_space
         self.config = config = config or AgentConfig()
+        self.env_setup: dict[str, Any] = {}
         self._rng = np.random.default_rng(seed)
         self._actions = Actions(action_space)
         self._inputs = Inputs(observation_space, self._actions, config.mask_key)
+        self.rule = _rule_for(config, rule)
+        self.online = self._new_network(network)
+        if device == "auto" and fast.is_small(self.online, config):
+            device = "cpu"  # It is too little work to send to a GPU.
+        self.device = find_device(device)
+        self.rule.to(self.device)
+        self.online.to(self.device).eval()
+        self.target = copy.deepcopy(self.online).requires_grad_(False)
+        self.loss = torch.zeros((), device=self.device)
+        self._optimizer = Optimizer(config)
+        self._path = fast.choose(self)
+
+    def _new_network(self, network: Any) -> QNetwork:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(int(self._rng.integers(2**63)))
             is_ready = network is None or isinstance(network, nn.Module)
-            encoder: Any = network if is_ready else network(observation_space)  # type: ignore[misc]
-            self.online = QNetwork(observation_space, self._actions.count, config, encoder)
-        is_small = can_fuse(self.online, config)  # Too little work to send to a GPU.
-        self.device = find_device("cpu" if device == "auto" and is_small else device)
-        self.loss = torch.zeros((), device=self.device)  # The mean in the last call of `learn`.
-        self._returns = make_returns(config, self.device)
-        self.online.to(self.device).eval()
-        self.target = copy.deepcopy(self.online).requires_grad_(False)
-        self._optimizer = Optimizer(
-            [p for p in self.online.parameters() if p.requires_grad], config
-        )
-        weights: list[Tensor] = [*self.online.parameters(), *self.target.parameters()]
-        self._run = make_runner(self.device, config, weights, is_custom=encoder is not None)
-        parts = self.online, self.target, self._optimizer, config
-        self._fused = Fused(*parts) if is_small and self.device.type == "cpu" else None
+            encoder = network if is_ready else network(self.observation_space)
+            return QNetwork(self.observation_space, self._actions.count, self.config, encoder)
 
     # Learning
 
@@ -84,62 +98,60 @@ class DQN:
         """
         if len(batch) % checks.count("updates", updates) or not len(batch):
             raise ValueError(f"a batch of {len(batch)} cannot be split into {updates} equal parts")
-        data = self._inputs.transitions(batch)
-        if self._fused and self._fused.can_learn:
-            self.loss, errors = self._fused.learn(data, updates)
-            return errors
-        noises = tuple(
-            Noises(self._noise(), self._noise(), self._noise(self.config.double))
-            for _ in range(updates)
-        )
-        self.loss, errors = self._run(self._burst, data, noises)
+        transitions = self._inputs.transitions(batch)
+        noises = tuple(self._draw_noises() for _ in range(updates))
+        # This calls `_burst` with tensors, unless a proved equal of it can run instead.
+        self.loss, errors = self._path.learn(self, transitions, noises)
         return errors
 
-    def _burst(self, data: Transitions, noises: tuple[Noises, ...]) -> tuple[Tensor, Tensor]:
-        batches = data.split(len(noises))
-        with torch.no_grad():
-            if self.config.noisy:
-                targets = [self.target(batches[i].next_obs, n.target) for i, n in enumerate(noises)]
-            else:  # The target network stays the same through a burst, so one pass will do.
-                targets = self.target(data.next_obs).chunk(len(noises))
-        parts = zip(batches, targets, noises, strict=True)
-        losses, errors = zip(*(self._update(*part) for part in parts), strict=True)
+    def _burst(self, transitions: Transitions, noises: tuple[Noises, ...]) -> tuple[Tensor, Tensor]:
+        batches = transitions.split(len(noises))
+        results = [self._update(*pair) for pair in zip(batches, noises, strict=True)]
+        losses, errors = zip(*results, strict=True)
         return torch.stack(losses).mean(), torch.cat(errors)
 
-    def _update(
-        self, batch: Transitions, target_outputs: Tensor, noise: Noises
-    ) -> tuple[Tensor, Tensor]:
-        """The learning rule."""
-        with torch.no_grad():
-            # Double DQN (van Hasselt et al. 2016) lets the online network choose the next action.
-            judge = (
-                self.online(batch.next_obs, noise.judge) if self.config.double else target_outputs
-            )
-            next_action = best_action(self._returns.values(judge), batch.next_legal)
-            following = _of_action(target_outputs, next_action)
-        with self.online.training_mode():
-            now = _of_action(self.online(batch.obs, noise.now), batch.action)
-        losses, errors = self._returns.loss(
-            now, following, batch.reward, batch.discount, batch.weight
-        )
+    def _update(self, batch: Transitions, noises: Noises) -> tuple[Tensor, Tensor]:
+        """One gradient step on the rule's loss."""
+        online = QFunction(self.online, noises.choosing, noises.learning, learns=True)
+        target = QFunction(self.target, noises.target, None, learns=False)
+        result = self.rule.loss(online, target, batch)
+        losses, errors = check_loss(self.rule, result, len(batch.action))
         loss = (losses * batch.weight).mean()
-        self._optimizer.minimize(loss)
-        return loss.detach(), errors
+        self._optimizer.minimize(loss, self._parameters())
+        return loss.detach(), errors.detach()
+
+    def _parameters(self) -> dict[str, Tensor]:
+        """Those of the network and the rule, by name. One that both hold comes once."""
+        return dict(nn.ModuleDict({"online": self.online, "rule": self.rule}).named_parameters())
+
+    def _draw_noises(self) -> Noises:
+        if not self.config.noisy:
+            return Noises(None, None, None)
+        target = self.online.draw_noise(self._rng)
+        learning = self.online.draw_noise(self._rng)
+        choosing = self.online.draw_noise(self._rng) if self.config.double else learning
+        return Noises(target, learning, choosing)
 
     @torch.no_grad()
     def update_target(self) -> None:
-        """Copy the online network to the target, or move it `target_tau` of the way."""
+        """Copy the online network to the target network, or move it `target_tau` of the way."""
         tau = self.config.target_tau
-        if self._fused and tau == 1:
-            return self._fused.copy_to_target()
         for target, online in zip(self.target.tensors, self.online.tensors, strict=True):
             if tau < 1 and target.is_floating_point():
                 target.lerp_(online, tau)
             else:
                 target.copy_(online)
 
-    def _noise(self, wanted: bool = True, rng: np.random.Generator | None = None) -> Any:
-        return self.online.draw_noise(rng or self._rng) if wanted and self.config.noisy else None
+    @property
+    def learning_rate(self) -> float:
+        """The optimizer's step size. It may be set between updates."""
+        return self._optimizer.learning_rate
+
+    @learning_rate.setter
+    def learning_rate(self, rate: float) -> None:
+        if not 0 <= rate < np.inf:
+            raise ValueError(f"learning_rate must be a number of at least 0, not {rate!r}")
+        self._optimizer.learning_rate = float(rate)
 
     # Acting
 
@@ -157,48 +169,72 @@ class DQN:
         Each is random with chance `epsilon`, and otherwise greedy. `mask` marks the legal actions,
         unless the observation does. `noise` turns noisy layers on. `rng` replaces the agent's own.
         """
+        rng = rng or self._rng
         obs, rows, is_batch = self._inputs.batch_of(obs)
-        legal, rng = self._inputs.legal_now(obs, mask, rows), rng or self._rng
+        legal = self._inputs.legal_now(obs, mask, rows)
         explores = (rng.random(rows) < checks.fraction("epsilon", epsilon)).tolist()
-        if all(explores):  # No need to ask the network.
+        if all(explores):  # There is no need to ask the network.
             indices = self._actions.random(rng, rows, legal)
         else:
-            values = self._values(obs, self._noise(noise, rng))
+            draws = self.online.draw_noise(rng) if noise and self.config.noisy else None
+            values = self._path.values(self, obs, draws)
             indices = (values if legal is None else np.where(legal, values, -np.inf)).argmax(axis=1)
             if any(explores):
                 indices = np.where(explores, self._actions.random(rng, rows, legal), indices)
-        actions = self._actions.for_env(indices)
-        return actions if is_batch else actions[0].item() if actions.ndim == 1 else actions[0]
+        return self._actions.for_env(indices) if is_batch else self._actions.one_for_env(indices[0])
 
     def values(self, obs: Nest) -> np.ndarray:
         """The Q-value of every action, for one observation or a batch."""
         obs, _, is_batch = self._inputs.batch_of(obs)
-        values = self._values(obs, None)
+        values = self._path.values(self, obs, None)  # This calls `_predict`, or a proved equal.
         return values if is_batch else values[0]
-
-    def _values(self, obs: Nest, noise: np.ndarray | None) -> np.ndarray:
-        if self._fused:
-            return self._fused.values(obs)
-        return self._run(self._predict, obs, noise).numpy(force=True)
 
     def _predict(self, obs: Nest, noise: Tensor | None) -> Tensor:
         with torch.inference_mode():
-            return self._returns.values(self.online(obs, noise))
+            return self.online.values(self.online(obs, noise))
 
     # Files
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the online network, the spaces and the settings as one safetensors file."""
-        model_file.save(self, path)
+        has_own_rule = type(self.rule) is not type(built_in_rule(self.config))
+        model_file.write(model_file.describe(self, has_own_rule), path)
 
     @classmethod
     def load(
-        cls, path: str | os.PathLike[str], *, device: str = "cpu", network: Encoder = None
+        cls,
+        path: str | os.PathLike[str],
+        *,
+        device: str = "cpu",
+        network: Encoder = None,
+        rule: Rule | None = None,
     ) -> "DQN":
-        """Read a model file, or the one in a run's folder. No code in it is run."""
-        return model_file.load(cls, path, device, network)
+        """Read a model file, or the one in a run's folder. No code in it is run.
+
+        An agent with your own `network` needs it again. It needs your `rule` only to learn more.
+        """
+        model = model_file.read(path)
+        if model.has_own_network and network is None:
+            raise ValueError(f"{path} was trained with your own network. Pass it again as network=")
+        if model.has_own_rule and rule is None:
+            rule = StandIn(built_in_rule(model.config))
+        spaces = model.observation_space, model.action_space
+        options: dict[str, Any] = {"rule": rule} if rule else {}  # A subclass may not take one.
+        agent = cls(*spaces, model.config, device=device, network=network, **options)
+        model_file.give_weights(model.weights, agent, str(path))
+        agent.env_setup = model.env_setup
+        return agent
+
+    def export(self, path: str | os.PathLike[str]) -> None:
+        """Write a file that gives `values` without Relive: .onnx, or .pt2 for `torch.export`."""
+        export.write(self.online, self.observation_space, self.env_setup, path)
 
 
-def _of_action(outputs: Tensor, action: Tensor) -> Tensor:
-    index = action[:, None] if outputs.ndim == 2 else action[:, None, None]
-    return outputs.gather(1, index.expand(-1, 1, *outputs.shape[2:])).squeeze(1)
+def _rule_for(config: AgentConfig, rule: Rule | None) -> Rule:
+    if rule is None and isinstance(config, Config) and config.rule:
+        raise ValueError(
+            "this config names a rule, which only train imports. Pass it as DQN(..., rule=MyRule())"
+        )
+    if not isinstance(rule, Rule | None):
+        raise TypeError(f"rule must be an instance of a subclass of Rule, not {rule!r}")
+    return built_in_rule(config) if rule is None else rule

@@ -1,18 +1,24 @@
 """Observations and batches as callers give them, checked and put in the form the network reads."""
 
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import Space
 
 from ..memory import Batch, checks
-from ..memory.nest import Nest, leaves, map_leaves
+from ..memory.nest import Nest, leaves, map_leaves, take
 from .actions import Actions
-from .encoders import leaf_spaces
+from .networks.encoders import leaf_spaces
 
 
 class Transitions(NamedTuple):
+    """The batch that a rule is given. Each field has a row for each transition.
+
+    The fields are those of a memory's `Batch`, with two differences. `action` is the action's
+    number, counted from 0. `next_legal` is None or, for an env with action masks, bools of shape
+    (rows, actions) that mark the legal actions in `next_obs`.
+    """
+
     obs: Nest
     action: Any
     reward: Any
@@ -20,17 +26,26 @@ class Transitions(NamedTuple):
     discount: Any
     weight: Any
     next_legal: Any
+    terminated: Any
+    truncated: Any
+    extras: dict[str, Nest]
+    next_extras: dict[str, Nest]
 
     def split(self, parts: int) -> list["Transitions"]:
+        """That many batches of equal size, in order."""
         if parts == 1:
             return [self]
-        chunks = map_leaves(lambda tensor: list(tensor.chunk(parts)), self)
-        return [map_leaves(lambda pieces: pieces[i], chunks) for i in range(parts)]  # noqa: B023
+        size = len(self.action) // parts
+        return [take(self, slice(i * size, (i + 1) * size)) for i in range(parts)]
 
 
 class Inputs:
+    """Checks what an agent is given against its spaces."""
+
     def __init__(self, space: Space, actions: Actions, mask_key: str) -> None:
-        self._space, self._actions, self._mask_key = space, actions, mask_key
+        self._space = space
+        self._actions = actions
+        self._mask_key = mask_key
         self._spaces = leaf_spaces(space)
         self._shapes = [leaf.shape for leaf in leaves(self._spaces)]
         self._is_nested = not isinstance(self._spaces, Space)
@@ -58,6 +73,7 @@ class Inputs:
         )
 
     def legal(self, obs: Nest, mask: Any, rows: int) -> np.ndarray | None:
+        """The legal actions, from `mask` or else from the observation. None if all are legal."""
         if mask is None and self._mask_in_obs:
             mask = obs[self._mask_key]
             parts = leaves(mask)
@@ -67,25 +83,36 @@ class Inputs:
         return None if mask is None else self._actions.legal(mask, rows)
 
     def legal_now(self, obs: Nest, mask: Any, rows: int) -> np.ndarray | None:
+        """As `legal`, for states in which the agent has to act."""
         legal = self.legal(obs, mask, rows)
         if legal is not None and not legal.any(axis=1).all():
             raise ValueError("the action mask allows no action. End the episode in such a state.")
         return legal
 
     def transitions(self, batch: Batch) -> Transitions:
+        """A memory's batch as arrays that a rule can be given."""
         if hasattr(batch.reward, "detach"):
             batch = batch.map(lambda tensor: tensor.numpy(force=True))
-        if batch.mask is not None or batch.action is None or isinstance(batch.action, Mapping):
+        if batch.mask is not None or batch.action is None:
             raise ValueError("DQN learns from memory.sample(n), of transitions with actions")
-        (obs, rows, _), (next_obs, next_rows, _) = map(self.batch_of, (batch.obs, batch.next_obs))
+        obs, rows, _ = self.batch_of(batch.obs)
+        next_obs, next_rows, _ = self.batch_of(batch.next_obs)
         action = self._actions.indices(batch.action)
-        columns = batch.reward, batch.discount, batch.weight
-        reward, discount, weight = (np.ascontiguousarray(x, np.float32) for x in columns)
+        reward = np.ascontiguousarray(batch.reward, np.float32)
+        discount = np.ascontiguousarray(batch.discount, np.float32)
+        weight = np.ascontiguousarray(batch.weight, np.float32)
         if {(next_rows,), action.shape, reward.shape, discount.shape, weight.shape} != {(rows,)}:
             raise ValueError(
                 f"every column of the batch must have one entry for each of {rows} rows"
             )
         legal = self.legal(next_obs, batch.next_extras.get(self._mask_key), rows)
-        if legal is not None:  # A state that allows no action is worth nothing.
-            discount = discount * legal.any(axis=1)
-        return Transitions(obs, action, reward, next_obs, discount, weight, legal)
+        if legal is not None:
+            # A state that allows no action is worth nothing. Opening its mask spares every rule
+            # a maximum over no actions.
+            is_stuck = ~legal.any(axis=1, keepdims=True)
+            discount = discount * ~is_stuck.ravel()
+            legal = legal | is_stuck
+        return Transitions(
+            obs, action, reward, next_obs, discount, weight, legal,
+            batch.terminated, batch.truncated, batch.extras, batch.next_extras,
+        )  # fmt: skip

@@ -5,112 +5,135 @@ import json
 import os
 import zlib
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
-import numpy as np
 import safetensors.torch
-from gymnasium import Space, spaces
+import torch
+from gymnasium import Space
 from torch import Tensor
 
 from ..configs import AgentConfig
 from ..memory.atomic import replacing
-from .encoders import Custom
+from .networks.encoders import Custom
+from .space_json import space_from_json, space_to_json
 
-if TYPE_CHECKING:
-    from .dqn import DQN, Encoder
-
-VERSION = 1
+VERSION = 2
 NAME_IN_RUN = "model.safetensors"
 MALFORMED = (safetensors.SafetensorError, LookupError, TypeError, ValueError, RuntimeError)
+MISFITS_SHOWN = 4
+
+
+class Model(NamedTuple):
+    """What a model file holds."""
+
+    weights: dict[str, Tensor]
+    observation_space: Space
+    action_space: Space
+    config: AgentConfig
+    has_own_network: bool
+    has_own_rule: bool
+    env_setup: dict[str, Any]
+
+
+def describe(agent: Any, has_own_rule: bool) -> Model:
+    """The model of a DQN."""
+    return Model(
+        agent.online.state_dict(),
+        agent.observation_space,
+        agent.action_space,
+        agent.config,
+        isinstance(agent.online.encoder, Custom),
+        has_own_rule,
+        agent.env_setup,
+    )
 
 
 def to_bytes(tensors: dict[str, Tensor], metadata: dict[str, str] | None = None) -> bytes:
+    """Safetensors of any tensors, wherever and however they lie in memory."""
     plain = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
     return safetensors.torch.save(plain, metadata)
 
 
-def _checksum(tensors: dict[str, Tensor]) -> int:
-    return zlib.crc32(b"".join(t.numpy(force=True).tobytes() for _, t in sorted(tensors.items())))
-
-
-def save(agent: "DQN", path: str | os.PathLike[str]) -> None:
-    tensors = agent.online.state_dict()
+def write(model: Model, path: str | os.PathLike[str]) -> None:
+    """Replace `path` atomically."""
     about = {
         "version": VERSION,
-        "config": {f.name: getattr(agent.config, f.name) for f in dataclasses.fields(AgentConfig)},
-        "observation_space": space_to_json(agent.observation_space),
-        "action_space": space_to_json(agent.action_space),
-        "custom_network": isinstance(agent.online.encoder, Custom),
-        "checksum": _checksum(tensors),
+        "config": {f.name: getattr(model.config, f.name) for f in dataclasses.fields(AgentConfig)},
+        "observation_space": space_to_json(model.observation_space),
+        "action_space": space_to_json(model.action_space),
+        "custom_network": model.has_own_network,
+        "custom_rule": model.has_own_rule,
+        "env_setup": model.env_setup,
     }
+    about["checksum"] = _checksum(about, model.weights)
     with replacing(path) as file:
-        file.write(to_bytes(tensors, {"relive": json.dumps(about)}))
+        file.write(to_bytes(model.weights, {"relive": json.dumps(about)}))
 
 
-def load(
-    cls: "type[DQN]", source: str | os.PathLike[str], device: str, network: "Encoder"
-) -> "DQN":
+def _checksum(about: dict[str, Any], weights: dict[str, Tensor]) -> int:
+    """The CRC-32 of the weights. From version 2 on, it covers their names and `about` too."""
+    checksum = 0
+    for name in sorted(weights):
+        flat = weights[name].detach().cpu().contiguous().reshape(-1)
+        checksum = zlib.crc32(flat.view(torch.uint8).numpy().tobytes(), checksum)
+    if about["version"] == 1:
+        return checksum
+    layout = {name: [str(tensor.dtype), *tensor.shape] for name, tensor in weights.items()}
+    return zlib.crc32(json.dumps([about, layout], sort_keys=True).encode(), checksum)
+
+
+def read(source: str | os.PathLike[str]) -> Model:
+    """The model in a file of any version, or in a run's folder."""
     path = Path(source) / NAME_IN_RUN if Path(source).is_dir() else Path(source)
     if not path.is_file():
-        raise FileNotFoundError(f"there is no model at {path}. A run writes it when it finishes.")
-    about, tensors = _read(path)
-    if about["custom_network"] and network is None:
-        raise ValueError(f"{path} was trained with your own network. Pass it again as network=...")
-    observations, actions = about["spaces"]
-    agent = cls(observations, actions, about["config"], device=device, network=network)
-    try:
-        agent.online.load_state_dict(tensors)
-    except RuntimeError as error:
-        raise ValueError(f"the weights in {path} do not fit this network: {error}") from None
-    agent.target.load_state_dict(tensors)
-    return agent
-
-
-def _read(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        raise FileNotFoundError(f"there is no model at {path}. A run writes it at each checkpoint.")
     try:
         with safetensors.safe_open(path, "pt") as file:
             about = json.loads(file.metadata()["relive"])
-            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            weights = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         if not about["version"] > VERSION:
-            if about["checksum"] != _checksum(tensors):
-                raise ValueError("its checksum is wrong")
-            return {
-                "spaces": [space_from_json(about[f"{n}_space"]) for n in ("observation", "action")],
-                "config": AgentConfig(**about["config"]),
-                "custom_network": about["custom_network"],
-            }, tensors
+            return _checked_model(about, weights)
     except MALFORMED as error:
         raise ValueError(f"{path} is damaged, or is not a Relive model: {error}") from None
     raise ValueError(f"{path} has the newer format version {about['version']}. Upgrade relive-rl.")
 
 
-def space_to_json(space: Any) -> dict[str, Any]:
-    if isinstance(space, spaces.Dict):
-        return {"dict": [[key, space_to_json(part)] for key, part in space.items()]}
-    if isinstance(space, spaces.Tuple):
-        return {"tuple": [space_to_json(part) for part in space]}
-    if isinstance(space, spaces.MultiBinary):
-        return {"binary": space.shape}
-    if isinstance(space, spaces.Box):
-        low, high = (_compact(bound) for bound in (space.low, space.high))
-        return {"box": space.shape, "low": low, "high": high, "dtype": space.dtype.name}
-    sizes = space.n if isinstance(space, spaces.Discrete) else space.nvec
-    return {"discrete": sizes.tolist(), "start": space.start.tolist(), "dtype": space.dtype.name}
+def _checked_model(about: dict[str, Any], weights: dict[str, Tensor]) -> Model:
+    checksum = about.pop("checksum")
+    if checksum != _checksum(about, weights):
+        raise ValueError("its checksum is wrong")
+    return Model(
+        weights,
+        space_from_json(about["observation_space"]),
+        space_from_json(about["action_space"]),
+        AgentConfig(**about["config"]),
+        about["custom_network"],
+        about.get("custom_rule", False),  # Version 1 has neither this nor the next.
+        about.get("env_setup", {}),
+    )
 
 
-def _compact(bound: np.ndarray) -> Any:
-    return bound.flat[0].item() if bound.size and (bound == bound.flat[0]).all() else bound.tolist()
+def give_weights(weights: dict[str, Tensor], agent: Any, source: str) -> None:
+    """Load them into both networks of a DQN, or else name the layers that do not fit."""
+    require_fit(weights, agent.online.state_dict(), source)
+    agent.online.load_state_dict(weights)
+    agent.target.load_state_dict(weights)
 
 
-def space_from_json(data: dict[str, Any]) -> Space:
-    if "dict" in data:
-        return spaces.Dict([(key, space_from_json(part)) for key, part in data["dict"]])
-    if "tuple" in data:
-        return spaces.Tuple(map(space_from_json, data["tuple"]))
-    if "binary" in data:
-        return spaces.MultiBinary(data["binary"][0] if len(data["binary"]) == 1 else data["binary"])
-    if "box" in data:
-        low, high = (np.full(data["box"], data[key], data["dtype"]) for key in ("low", "high"))
-        return spaces.Box(low, high, dtype=data["dtype"])
-    kind = spaces.Discrete if isinstance(data["discrete"], int) else spaces.MultiDiscrete
-    return kind(data["discrete"], start=data["start"], dtype=data["dtype"])
+def require_fit(theirs: dict[str, Tensor], ours: dict[str, Tensor], source: str) -> None:
+    """Raise a ValueError unless the weights from `source` have our names and shapes."""
+
+    def shape(weights: dict[str, Tensor], name: str) -> str:
+        return f"has shape {tuple(weights[name].shape)}" if name in weights else "is missing"
+
+    misfits = [
+        f"{name} {shape(theirs, name)} there and {shape(ours, name)} here"
+        for name in ours | theirs
+        if shape(theirs, name) != shape(ours, name)
+    ]
+    if misfits:
+        more = len(misfits) - MISFITS_SHOWN
+        raise ValueError(
+            f"the weights in {source} do not fit this network: {'; '.join(misfits[:MISFITS_SHOWN])}"
+            f"{f'; and {more} more' if more > 0 else ''}. Use the same spaces and network settings."
+        )

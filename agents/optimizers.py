@@ -1,63 +1,107 @@
-"""Adam and centred RMSprop, each stepping all parameters in one go.
+"""Adam and centred RMSprop, for whichever parameters an agent has at each update.
 
-The classes of torch.optim import the compiler, which takes a second, and spend longer in Python
-on a step than a small network spends on arithmetic.
+Adam is torch's own, called as a function: the class `torch.optim.Adam` would fix the parameters
+once and for all, and takes a second to import the compiler. torch has no RMSprop with epsilon
+inside the root, which the published protocols need.
 """
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.optim.adam import adam
 
 from ..configs import AgentConfig
-from .fused_optimizers import rmsprop_on_tensors
+
+
+class Averages(NamedTuple):
+    """The optimizer's state for one parameter."""
+
+    mean: Tensor  # Of its gradient.
+    square: Tensor  # Of its squared gradient.
+    steps: Tensor
 
 
 class Optimizer:
-    def __init__(self, parameters: list[Tensor], config: AgentConfig) -> None:
-        self._parameters, self._config = parameters, config
-        self.means = [torch.zeros_like(p) for p in parameters]
-        self.squares = [torch.zeros_like(p) for p in parameters]
-        self.steps = torch.zeros((), device=parameters[0].device)
+    """Takes gradient steps. It knows parameters by name, so they may be frozen or replaced."""
 
-    def minimize(self, loss: Tensor) -> None:
-        for parameter in self._parameters:
+    def __init__(self, config: AgentConfig) -> None:
+        self.config = config
+        self.learning_rate = config.learning_rate
+        # A faster equal of `rmsprop`, which returns False when it steps aside.
+        self.rmsprop_shortcut: Callable[..., bool] | None = None
+        self._averages: dict[str, Averages] = {}
+
+    def minimize(self, loss: Tensor, parameters: dict[str, Tensor]) -> None:
+        """Take one step against the gradient of `loss`."""
+        for parameter in parameters.values():
             parameter.grad = None
         loss.backward()
-        self.step([torch.zeros_like(p) if p.grad is None else p.grad for p in self._parameters])
+        self.step({name: p for name, p in parameters.items() if p.grad is not None})
 
     @torch.no_grad()
-    def step(self, gradients: list[Tensor]) -> None:
-        config = self._config
+    def step(self, parameters: dict[str, Tensor]) -> None:
+        """Move each parameter by its `grad`."""
+        config = self.config
+        weights = list(parameters.values())
+        gradients: list[Any] = [weight.grad for weight in weights]
+        averages = [self.averages_of(name, weight) for name, weight in parameters.items()]
+        means, squares, steps = map(list, zip(*averages, strict=True))
         if config.max_grad_norm:
             limit_norm(gradients, config.max_grad_norm)
-        self.steps += 1
-        parameters, rate, eps = self._parameters, config.learning_rate, config.optimizer_eps
         if config.optimizer == "adam":
-            return adam(parameters, gradients, self.means, self.squares, self.steps, rate, eps)
-        state = parameters, gradients, self.means, self.squares
-        settings = rate, config.rmsprop_decay, eps, config.optimizer == "rmsprop"
-        if not (config.fused and rmsprop_on_tensors(state, *settings)):
-            rmsprop(*state, *settings)
+            adam(
+                weights, gradients, means, squares, [], steps,
+                lr=self.learning_rate, beta1=0.9, beta2=0.999, eps=config.optimizer_eps,
+                weight_decay=0.0, amsgrad=False, maximize=False, fused=True,
+            )  # fmt: skip
+            return
+        arguments = (
+            weights, gradients, means, squares, self.learning_rate,
+            config.rmsprop_decay, config.optimizer_eps, config.optimizer == "rmsprop",
+        )  # fmt: skip
+        if not (self.rmsprop_shortcut and self.rmsprop_shortcut(*arguments)):
+            rmsprop(*arguments)
+        torch._foreach_add_(steps, 1)
+
+    def averages_of(self, name: str, parameter: Tensor) -> Averages:
+        """The parameter's state, laid out in memory as it is, which fused kernels take on trust."""
+        old = self._averages.get(name)
+        if old and _layout(old.mean) == _layout(parameter):
+            return old
+        steps = torch.zeros((), dtype=torch.float32, device=parameter.device)
+        new = Averages(torch.zeros_like(parameter), torch.zeros_like(parameter), steps)
+        if old and old.mean.shape == parameter.shape:
+            for new_tensor, old_tensor in zip(new, old, strict=True):
+                new_tensor.copy_(old_tensor)
+        self._averages[name] = new
+        return new
+
+    def state_dict(self) -> dict[str, dict[str, Tensor]]:
+        """The averages of each parameter, by its name."""
+        return {name: averages._asdict() for name, averages in self._averages.items()}
+
+    def load_state_dict(self, state: dict[str, Any], parameters: dict[str, Tensor]) -> None:
+        """The inverse of `state_dict`."""
+        for name in state.keys() & parameters.keys():
+            for field, tensor in self.averages_of(name, parameters[name])._asdict().items():
+                tensor.copy_(state[name][field])
+
+
+def _layout(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device
 
 
 def limit_norm(gradients: list[Tensor], limit: float) -> None:
+    """Scale the gradients down, as `clip_grad_norm_` does, but only if they pass the limit."""
     norm = torch.stack(torch._foreach_norm(gradients)).norm()
     if not norm.is_cpu or norm.item() > limit:  # On a GPU, asking costs more than scaling by 1.
         torch._foreach_mul_(gradients, (limit / (norm + 1e-6)).clamp(max=1))
 
 
-def adam(
-    parameters: list[Tensor], gradients: list[Tensor], means: list[Tensor], squares: list[Tensor],
-    steps: Tensor, rate: float, eps: float,
-) -> None:  # fmt: skip
-    """Kingma and Ba 2015, by the kernel behind torch.optim.Adam(fused=True)."""
-    torch._fused_adam_(
-        parameters, gradients, means, squares, [], [steps] * len(parameters),
-        lr=rate, beta1=0.9, beta2=0.999, weight_decay=0.0, eps=eps, amsgrad=False, maximize=False,
-    )  # fmt: skip
-
-
 def rmsprop(
-    parameters: list[Tensor], gradients: list[Tensor], means: list[Tensor], squares: list[Tensor],
+    weights: list[Tensor], gradients: list[Tensor], means: list[Tensor], squares: list[Tensor],
     rate: float, decay: float, eps: float, eps_inside_root: bool,
 ) -> None:  # fmt: skip
     """Centred, with no momentum (Graves 2013). DeepMind adds eps inside the root, torch outside."""
@@ -72,4 +116,4 @@ def rmsprop(
     torch._foreach_sqrt_(spread)
     if not eps_inside_root:
         torch._foreach_add_(spread, eps)
-    torch._foreach_addcdiv_(parameters, gradients, spread, -rate)
+    torch._foreach_addcdiv_(weights, gradients, spread, -rate)

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import ExitStack
 from pathlib import Path
 
 import machine
@@ -19,9 +20,9 @@ from memory_race import VECTOR, cartpole_steps, filled_with_vectors, race_adds, 
 
 from relive.configs import load
 from relive.memory import ReplayMemory
-from relive.training import checkpoint
+from relive.training import assembling, loop, state
 from relive.training.process import usable_cores
-from relive.training.trainer import Trainer, new_memory
+from relive.training.runs import checkpoint
 
 GAME = "ALE/Seaquest-v5"
 START_UP = "from relive.memory import *; m = ReplayMemory(9); m.add(0, 0, 0, 1); m.sample(1)"
@@ -43,12 +44,13 @@ def million_atari_steps() -> None:
         prioritized=True,
         threads=usable_cores(),
     )
-    trainer = Trainer(config, None, None, new_memory(config))
-    trainer.player.start()
-    trainer.step()
-    growth, memory = machine.watch_growth(), trainer.memory
+    memory = assembling.new_memory(config)
+    run = assembling.new_run(config, assembling.Given(), memory, ExitStack())
+    run.player.start()
+    loop.take_step(run)
+    growth = machine.watch_growth()
     while len(memory) < memory.capacity:
-        trainer.step()
+        loop.take_step(run)
     memory.sample(32)
     print(f"{GAME}: {memory}, and the process grew by {growth() / 1e6:.0f} MB")
     with tempfile.TemporaryDirectory() as folder:
@@ -58,7 +60,7 @@ def million_atari_steps() -> None:
             f"A file of {path.stat().st_size / 1e6:.0f} MB: saved in {saving:.1f} s, "
             f"loaded in {loading:.1f} s"
         )
-        saving = seconds(checkpoint.save, trainer, path, 0)
+        saving = seconds(checkpoint.write, path, config, state.state_of(run), memory)
         print(f"A checkpoint of {path.stat().st_size / 1e6:.0f} MB: saved in {saving:.1f} s")
 
 

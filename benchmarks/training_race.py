@@ -14,6 +14,7 @@ import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -22,11 +23,11 @@ import peer
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from relive.agents import DQN, shortcuts
+from relive.agents import DQN
 from relive.configs import Config, load
-from relive.training import train
-from relive.training.process import torch_settings, usable_cores
-from relive.training.trainer import Trainer, new_memory
+from relive.training import assembling, loop, train
+from relive.training.process import usable_cores
+from relive.training.run import Run
 
 # Pong is timed as it runs for nine tenths of its protocol: learning, with epsilon at its end.
 PONG = {"learning_starts": 1_000, "epsilon_steps": 1, "capacity": 10_000, "steps": 10**7}
@@ -63,7 +64,7 @@ def ours_learning(config: Config) -> tuple[float, int]:
 
 def split(config: Config, warm_up: int, steps: int, wait: bool = False) -> dict[str, float]:
     """Seconds in each part of the real loop. A GPU only queues its work, unless told to `wait`."""
-    trainer, seconds = Trainer(config, None, None, new_memory(config)), defaultdict(float)
+    seconds = defaultdict(float)
 
     def timed(owner: Any, method: str, part: str) -> None:
         function = getattr(owner, method)
@@ -78,45 +79,50 @@ def split(config: Config, warm_up: int, steps: int, wait: bool = False) -> dict[
 
         setattr(owner, method, call)
 
-    with torch_settings(config.threads, 0):
-        trainer.player.start()
-        while trainer.counters.step < warm_up:
-            trainer.step()
+    with ExitStack() as stack:
+        run = assembling.new_run(config, assembling.Given(), assembling.new_memory(config), stack)
+        run.player.start()
+        while run.step < warm_up:
+            loop.take_step(run)
         for method in ("step", "reset"):
-            timed(trainer.env.env, method, "env")
-            timed(trainer.env, method, "capture")
+            timed(run.player.env.env, method, "env")
+            timed(run.player.env, method, "capture")
         for method in ("sample", "update_priorities"):
-            timed(trainer.memory, method, "sampling")
-        timed(trainer.agent, "act", "acting")
-        timed(trainer.agent, "learn", "learning")
-        start, updates = time.perf_counter(), trainer.counters.updates
-        while trainer.counters.step < warm_up + steps:
-            trainer.step()
-        trainer.require_finite()  # Waits for a GPU.
+            timed(run.memory, method, "sampling")
+        timed(run.agent, "act", "acting")
+        timed(run.agent, "learn", "learning")
+        start, updates = time.perf_counter(), run.counters.updates
+        while run.step < warm_up + steps:
+            loop.take_step(run)
+        run.require_finite()  # Waits for a GPU.
         seconds["all"], seconds["updates"] = (
             time.perf_counter() - start,
-            trainer.counters.updates - updates,
+            run.counters.updates - updates,
         )
         seconds["capture"] -= seconds["env"]
-        seconds["floor"] = operations(trainer) / product_rate(config.device)
+        seconds["floor"] = operations(run) / product_rate(config.device)
     return seconds
 
 
-def operations(trainer: Trainer) -> int:
+def operations(run: Run) -> int:
     """In the matrix products and convolutions of one update, as torch counts them."""
-    spaces = trainer.agent.observation_space, trainer.agent.action_space
-    agent = DQN(*spaces, dataclasses.replace(trainer.config, fused=False))
-    shortcuts.USE_ONEDNN = False  # The counter does not know that kernel.
+    spaces = run.agent.observation_space, run.agent.action_space
+    agent = DQN(*spaces, dataclasses.replace(run.config, fused=False))
     with FlopCounterMode(display=False) as counter:
-        agent.learn(trainer.memory.sample(trainer.config.batch_size))
+        agent.learn(run.memory.sample(run.config.batch_size))
     return counter.get_total_flops()
+
+
+def onednn_product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    """On AMD processors with AVX-512 it is faster than torch.mm."""
+    return torch.ops.mkldnn._linear_pointwise.default(a, b, None, "none", [], "")
 
 
 def product_rate(device: str) -> float:
     """The most operations a second that any of torch's libraries reaches, in float32."""
     best, a = 0.0, torch.randn((768, 768) if device == "cpu" else (4096, 4096), device=device)
     has_onednn = device == "cpu" and torch.backends.mkldnn.is_available()
-    for product in [torch.mm, *[shortcuts._onednn] * has_onednn]:
+    for product in [torch.mm, *[onednn_product] * has_onednn]:
         for _ in range(20):
             start = time.perf_counter()
             product(a, a)[0, 0].item()

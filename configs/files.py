@@ -1,7 +1,6 @@
 """Reading presets and config files, and writing a complete one."""
 
 import codecs
-import dataclasses
 import os
 import tomllib
 from collections.abc import Mapping
@@ -10,11 +9,10 @@ from typing import Any
 
 import tomli_w
 
-from .schema import Config
-from .values import ConfigError, checked, nearest
+from .schema import FIELDS, Config, settings_that
+from .values import ConfigError, checked, nearest, written
 
-FIELDS = {field.name: field for field in dataclasses.fields(Config)}
-PRESETS = {path.stem: path for path in sorted(Path(__file__).parent.glob("*.toml"))}
+PRESETS = {path.stem: path for path in sorted(Path(__file__).parent.glob("presets/*.toml"))}
 
 
 def load(source: str | os.PathLike[str] | None = None, **settings: Any) -> Config:
@@ -23,14 +21,25 @@ def load(source: str | os.PathLike[str] | None = None, **settings: Any) -> Confi
     >>> load("sb3-cartpole", steps=1e5).steps
     100000
     """
-    values = (read(source) if source else {}) | checked_settings(settings)
+    return build(source, (read(source) if source else {}) | users_settings(settings))
+
+
+def build(source: str | os.PathLike[str] | None, values: Mapping[str, Any]) -> Config:
+    """A config of these values. An error names `source`, where they came from."""
     try:
         return Config(**values)
     except ConfigError as error:
         raise ConfigError(f"{source}: {error}" if source else str(error)) from None
 
 
+def users_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Checked settings that a user gave. Their limit on evaluation binds, unlike a preset's."""
+    implied = {"eval_always_cut": True} if "eval_max_steps" in settings else {}
+    return implied | checked_settings(settings)
+
+
 def checked_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings in their own types. An unknown name or a bad value raises a ConfigError."""
     for key, value in settings.items():
         if key not in FIELDS:
             table = " Settings stand at the top, in no [table]." if isinstance(value, dict) else ""
@@ -39,6 +48,7 @@ def checked_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def find(source: str | os.PathLike[str], folder: Path = Path()) -> Path:
+    """The file of a preset, or the file `source` as seen from `folder`."""
     if isinstance(source, str) and source in PRESETS:
         return PRESETS[source]
     path = folder / Path(source).expanduser()
@@ -63,13 +73,16 @@ def read(source: str | os.PathLike[str], children: tuple[Path, ...] = ()) -> dic
         if not isinstance(parent, str):
             raise ConfigError(f"extends must name one preset or file, not {parent!r}")
         inherited = read(parent, (*children, path)) if parent else {}
-        return inherited | anchored(checked_settings(values), path.parent)
+        own = checked_settings(values) if path in PRESETS.values() else users_settings(values)
+        return inherited | anchored(own, path.parent)
     except ConfigError as error:
         raise ConfigError(f"{path}: {error}") from None
 
 
 def read_toml(path: Path) -> dict[str, Any]:
+    """The table in a TOML file."""
     data = path.read_bytes()
+    # Windows PowerShell writes UTF-16 on `relive presets der > my.toml`, and release 1 read it.
     is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         return tomllib.loads(data.decode("utf-16" if is_utf16 else "utf-8-sig"))
@@ -81,22 +94,37 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 def anchored(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     """The same settings, with the files that lie in `folder` named by their full paths."""
+    changed = dict(values)
+    for key in values.keys() & settings_that("names"):
+        anchor = _anchored_code if FIELDS[key].metadata["names"] == "code" else _anchored_file
+        changed[key] = anchor(values[key], folder)
+    return changed
 
-    def full(name: Any) -> Any:
-        if isinstance(name, dict):
-            return name | {"name": full(name.get("name"))}
-        file, _, attribute = str(name).rpartition(":")
-        exists = file.endswith(".py") and (folder / file).is_file()
-        return f"{(folder / file).resolve()}:{attribute}" if exists else name
 
-    changed = {key: full(values[key]) for key in ("env", "network") if key in values}
-    if "wrappers" in values:
-        changed["wrappers"] = tuple(map(full, values["wrappers"]))
-    if values.get("preload") and (folder / values["preload"]).exists():
-        changed["preload"] = str((folder / values["preload"]).resolve())
-    return {**values, **changed}
+def _anchored_code(name: Any, folder: Path) -> Any:
+    if isinstance(name, list | tuple):
+        return tuple(_anchored_code(part, folder) for part in name)
+    if isinstance(name, dict):
+        return name | {"name": _anchored_code(name.get("name"), folder)}
+    file, _, attribute = str(name).rpartition(":")
+    path = folder / os.path.expanduser(file)
+    return (
+        f"{path.resolve()}:{attribute}" if file.endswith(".py") and os.path.isfile(path) else name
+    )
+
+
+def _anchored_file(name: str, folder: Path) -> str:
+    path = folder / os.path.expanduser(name)
+    return str(path.resolve()) if name and path.exists() else name
+
+
+def as_written(config: Config) -> dict[str, Any]:
+    """Every setting, in types that TOML and JSON have."""
+    return {key: written(field, getattr(config, key)) for key, field in FIELDS.items()}
 
 
 def to_toml(config: Config) -> str:
     """Every setting but `out`, so that the file runs again, into a new folder."""
-    return tomli_w.dumps({k: v for k, v in dataclasses.asdict(config).items() if k != "out"})
+    values = as_written(config)
+    del values["out"]
+    return tomli_w.dumps(values)

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import tomli_w
 
-from .files import FIELDS, PRESETS, find, load, read_toml
+from .files import PRESETS, find, load, read_toml
+from .schema import FIELDS
 from .values import ConfigError
 
 

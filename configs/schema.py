@@ -1,10 +1,11 @@
 """Every setting of a run. The defaults are plain DQN. Lengths and periods count agent steps,
 summed over all envs."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, fields
 from typing import Any, Literal
 
-from .values import LARGEST, ConfigError, Settings, setting
+from .values import LARGEST, ConfigError, Settings, incidental, setting
 
 TINY = 1e-30
 
@@ -13,25 +14,50 @@ TINY = 1e-30
 class RunConfig(Settings):
     """The run"""
 
-    steps: int = setting(100_000, "steps to train for; no schedule is rescaled", 1)
-    seed: int = setting(0, "seeds the envs, the memory and the agent")
-    out: str = setting("", "the run's folder; by default a new one under runs/")
-    device: str = setting("auto", "cpu, cuda, cuda:N, or auto for a GPU where it helps")
-    threads: int = setting(0, "CPU threads; 0 takes one for vectors, up to 8 for images", 0, 1024)
-    checkpoint_every: int = setting(0, "steps between checkpoints; 0 spends 1% of the time on them")
-    log_every: int = setting(1_000, "steps between lines of loss, epsilon and mean maximum Q", 1)
-    tensorboard: bool = setting(False, "also write TensorBoard events")
+    steps: int = incidental(100_000, "total env steps; changing it stretches no schedule", 1)
+    seed: int = setting(0, "seeds the envs, the memory and the agent", in_protocol=False)
+    out: str = incidental("", "the run's folder; by default a new one under runs/")
+    label: str = incidental("", "the run's name in reports")
+    init_from: str = setting(
+        "", "a run's folder or a model file, whose weights the run starts with", names="file"
+    )
+    device: str = incidental("auto", "cpu, cuda, cuda:N, or auto for a GPU where it helps")
+    threads: int = incidental(
+        0, "CPU threads; 0 takes one for vectors, up to 8 for images", 0, 1024
+    )
+    checkpoint_every: int = incidental(
+        0, "steps between checkpoints; 0 spends 1% of the time on them"
+    )
+    log_every: int = setting(
+        1_000, "steps between lines of loss, epsilon and mean maximum Q", 1, in_protocol=False
+    )
+    log_info: tuple[str, ...] = incidental(
+        (), "keys of an episode's last info, such as is_success, to log and to report"
+    )
+    tensorboard: bool = incidental(False, "also write TensorBoard events")
+    callbacks: tuple[Any, ...] = incidental(
+        (), 'each "file.py:Class" or {name = "file.py:Class", ...}', names="code"
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class EnvConfig(Settings):
     """The env"""
 
-    env: str = setting("CartPole-v1", "an id, package:Id, module:callable or file.py:callable")
+    env: str = setting(
+        "CartPole-v1",
+        "an id, package:Id, module:callable or file.py:callable",
+        in_protocol=False,
+        names="code",
+    )
     env_kwargs: dict = setting({}, "keyword arguments of the env, as {is_slippery = false}")
-    wrappers: tuple[Any, ...] = setting((), 'each "module:Class" or {name = "module:Class", ...}')
+    wrappers: tuple[Any, ...] = setting(
+        (), 'each "module:Class" or {name = "module:Class", ...}', names="code"
+    )
     num_envs: int = setting(1, "copies of the env that step together", 1, 4096)
-    async_envs: bool = setting(False, "run each copy in a process of its own, for slow envs")
+    async_envs: bool = setting(
+        False, "run each copy in a process of its own, for slow envs", in_protocol=False
+    )
     frame_stack: int = setting(1, "observations in a stack", 1, 256)
     max_episode_steps: int = setting(0, "truncate episodes at this length; 0 keeps the env's own")
     clip_rewards: bool = setting(False, "learn from rewards clipped to -1..1; scores stay raw")
@@ -53,7 +79,9 @@ class MemoryConfig(Settings):
     alpha: float = setting(0.6, "exponent of the priorities", 0, 1)
     beta: float = setting(0.4, "exponent of the importance weights when learning starts", 0, 1)
     beta_steps: int = setting(0, "the step at which beta reaches 1; 0 keeps it fixed")
-    preload: str = setting("", "a saved memory or a Minari dataset to start the memory with")
+    preload: str = setting(
+        "", "a saved memory, a run's folder or a Minari dataset to start with", names="file"
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,6 +99,8 @@ class ScheduleConfig(Settings):
     epsilon_decay: Literal["linear", "exponential"] = setting("linear", "how epsilon falls")
     epsilon_steps: int = setting(20_000, "steps to reach the end; exponential: to fall by e", 1)
     epsilon_delay: int = setting(0, "steps before epsilon starts to fall")
+    learning_rate_end: float = setting(0.0, "the learning rate at the end of its linear schedule")
+    learning_rate_steps: int = setting(0, "the step at which it gets there; 0 keeps it fixed")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,14 +142,14 @@ class AgentConfig(Settings):
     shared_bias: bool = setting(False, "one output bias for all actions (Double DQN)")
     encoder_grad_scale: float = setting(1.0, "scales the gradient entering the convolutions")
     mask_key: str = setting("action_mask", "where obs or info holds legal actions; '' ignores it")
-    fused: bool = setting(
+    fused: bool = incidental(
         True, "on a CPU, use our compiled convolutions, RMSprop and small networks"
     )
     bfloat16: bool = setting(False, "run convolutions in bfloat16, faster on some processors")
-    cuda_pinned: bool = setting(
+    cuda_pinned: bool = incidental(
         False, "untested: send batches from pinned memory while the GPU learns"
     )
-    cuda_graph: bool = setting(False, "untested: that, and act and learn by CUDA graphs")
+    cuda_graph: bool = incidental(False, "untested: that, and act and learn by CUDA graphs")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -138,11 +168,18 @@ class EvalConfig(Settings):
     )
     score_episodes: int = setting(100, "a training score is the mean of this many last episodes", 1)
     score_steps: int = setting(0, "or, if above 0, of the episodes in this many last steps")
-    eval_episodes: int = setting(100, "fresh episodes in the final evaluation")
+    eval_episodes: int = incidental(100, "fresh episodes in the final evaluation")
     eval_epsilon: float = setting(0.0, "chance of a random action in evaluation", 0, 1)
     eval_noise: bool = setting(False, "leave noisy layers on in evaluation")
-    eval_max_steps: int = setting(27_000, "truncate evaluation episodes at this length", 1)
-    eval_envs: int = setting(10, "copies of the env in evaluation", 1, 4096)
+    eval_env: str = setting("", "validate and score on this env instead", names="code")
+    eval_env_kwargs: dict = setting({}, "keyword arguments of the env that is scored")
+    eval_max_steps: int = setting(
+        27_000, "cut evaluation episodes at this length, in an env with no time limit", 1
+    )
+    eval_always_cut: bool = incidental(
+        False, "cut them there in any env; giving eval_max_steps turns this on"
+    )
+    eval_envs: int = setting(10, "copies of the env in evaluation", 1, 4096, in_protocol=False)
     validate_every: int = setting(0, "steps between validations; 0 is never")
     validation_starts: int = setting(0, "steps before the first validation")
     validate_above: float = setting(
@@ -150,9 +187,11 @@ class EvalConfig(Settings):
     )
     validation_episodes: int = setting(10, "episodes in a validation", 1)
     validation_steps: int = setting(0, "or, if above 0, start episodes for this many steps")
-    stop_early: bool = setting(False, "end the run once a validation reaches stop_return")
+    stop_early: bool = setting(
+        False, "end the run once a validation reaches stop_return", may_change=True
+    )
     stop_return: float = setting(0.0, "the mean return that counts as solved", -LARGEST)
-    held_out_states: int = setting(256, "states whose mean maximum Q is tracked")
+    held_out_states: int = setting(256, "states whose mean maximum Q is tracked", in_protocol=False)
 
 
 GROUPS = (RunConfig, EnvConfig, MemoryConfig, ScheduleConfig, AgentConfig, EvalConfig)
@@ -162,7 +201,12 @@ GROUPS = (RunConfig, EnvConfig, MemoryConfig, ScheduleConfig, AgentConfig, EvalC
 class Config(EvalConfig, AgentConfig, ScheduleConfig, MemoryConfig, EnvConfig, RunConfig):
     """All the settings, flat: `learning_rate` in a file is `--learning-rate` as a flag."""
 
-    network: str = setting("", "module:callable or file.py:callable that makes your own encoder")
+    network: str = setting(
+        "", "module:callable or file.py:callable that makes your own encoder", names="code"
+    )
+    rule: Any = setting(
+        "", 'your own learning rule: "file.py:Class" or {name = "file.py:Class", ...}', names="code"
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -170,9 +214,25 @@ class Config(EvalConfig, AgentConfig, ScheduleConfig, MemoryConfig, EnvConfig, R
             raise ConfigError("score = 'best' needs validations: set validate_every above 0")
         if self.stop_early and self.score != "best":
             raise ConfigError("stop_early keeps the best agent in validation: set score to 'best'")
-        for wrapper in self.wrappers:
-            if not isinstance(wrapper.get("name") if isinstance(wrapper, dict) else wrapper, str):
-                raise ConfigError(
-                    f'each of wrappers must be "module:Class" or {{name = "module:Class", ...}}, '
-                    f"not {wrapper!r}"
-                )
+        if self.learning_rate_end and not self.learning_rate_steps:
+            raise ConfigError("learning_rate_end needs learning_rate_steps, the step to reach it")
+        _require_names("each of wrappers", self.wrappers)
+        _require_names("each of callbacks", self.callbacks)
+        _require_names("rule", [self.rule])
+
+
+def _require_names(what: str, entries: Iterable[Any]) -> None:
+    for entry in entries:
+        name = entry.get("name") if isinstance(entry, dict) else entry
+        if not isinstance(name, str):
+            raise ConfigError(
+                f'{what} must be "module:Class" or {{name = "module:Class", ...}}, not {entry!r}'
+            )
+
+
+FIELDS = {field.name: field for field in fields(Config)}
+
+
+def settings_that(trait: str) -> list[str]:
+    """The names of the settings with a trait of `setting`, such as "may_change"."""
+    return [name for name, field in FIELDS.items() if field.metadata[trait]]

@@ -8,18 +8,51 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Literal, get_args, get_origin
 
 LARGEST = 2**53
+# TOML has no tuples and no None, so a file holds a table with one of these keys in their place.
+TUPLE = "<tuple>"
+NONE = "<none>"
 
 
 class ConfigError(ValueError):
     """A setting that is unknown, of the wrong type or impossible."""
 
 
-def setting(default: Any, help: str, low: float = 0, high: float = LARGEST) -> Any:
-    """A field with its help line. A number, or each number in a list, must lie in low..high."""
-    metadata = {"help": help, "low": low, "high": high}
+def setting(
+    default: Any,
+    help: str,
+    low: float = 0,
+    high: float = LARGEST,
+    *,
+    may_change: bool = False,
+    in_protocol: bool = True,
+    names: Literal["", "code", "file"] = "",
+) -> Any:
+    """A field of a config, with all that there is to say about it.
+
+    Args:
+        help: Its line in `--help`.
+        low, high: A number, or each number in a list, must lie between these.
+        may_change: Whether a resumed run may be given another value.
+        in_protocol: Whether runs that differ in it are kept apart in a report.
+        names: "code" if it holds names such as `my.py:Env`, and "file" if it holds a path.
+            Both are looked for beside the config file, and may move between resumes.
+    """
+    metadata = {
+        "help": help,
+        "low": low,
+        "high": high,
+        "may_change": may_change,
+        "in_protocol": in_protocol,
+        "names": names,
+    }
     if isinstance(default, dict):
         return dataclasses.field(default_factory=dict, metadata=metadata)
     return dataclasses.field(default=default, metadata=metadata)
+
+
+def incidental(default: Any, help: str, *limits: float, **more: Any) -> Any:
+    """A setting that changes at most the rounding of what is learned, and may change on resume."""
+    return setting(default, help, *limits, may_change=True, in_protocol=False, **more)
 
 
 def nearest(name: str, known: Iterable[str], count: int = 3) -> str:
@@ -40,6 +73,7 @@ class Settings:
 
 
 def checked(field: dataclasses.Field, value: Any) -> Any:
+    """The value in the field's own type, or a ConfigError that says why it cannot be."""
     return _convert(value, field.type, field.name, field.metadata["low"], field.metadata["high"])
 
 
@@ -55,6 +89,8 @@ def _convert(value: Any, kind: Any, key: str, low: float, high: float) -> Any:
         return value
     if get_origin(kind) is tuple:
         kinds = get_args(kind)
+        if isinstance(value, str) and kinds[0] is str:
+            return (value,)
         if not isinstance(value, list | tuple):
             raise ConfigError(f"{key} must be a list, in square brackets, not {value!r}")
         if kinds[-1] is not ... and len(value) != len(kinds):
@@ -87,14 +123,40 @@ def _number(value: Any, kind: type, key: str, low: float, high: float) -> Any:
 
 
 def _plain(value: Any, key: str) -> Any:
-    """`value` as TOML would give it back, so that a written config reruns the same run."""
+    """A copy of `value` that a config file can hold, so that the file reruns the same run."""
+    if isinstance(value, Mapping) and list(value) == [NONE]:
+        return None
+    if isinstance(value, Mapping) and list(value) == [TUPLE] and isinstance(value[TUPLE], list):
+        return tuple(_plain(value[TUPLE], key))
     if isinstance(value, Mapping) and all(isinstance(name, str) for name in value):
         return {name: _plain(part, key) for name, part in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(part, key) for part in value]
-    if not isinstance(value, str | int | float):
+        parts = [_plain(part, key) for part in value]
+        return tuple(parts) if isinstance(value, tuple) else parts
+    if not isinstance(value, str | int | float | None):
         raise ConfigError(
-            f"{key} can hold only text, numbers, lists and tables, not {value!r}. "
-            "Put anything else in a function that makes the env."
+            f"{key} can hold only text, numbers, None, lists, tuples and tables, not {value!r}. "
+            "Put anything else in a function, and give that."
         )
+    return value
+
+
+def written(field: dataclasses.Field, value: Any) -> Any:
+    """The value as a TOML or JSON file holds it. `checked` turns it back."""
+    if field.type in (dict, Any):
+        return _marked(value)
+    if field.type == tuple[Any, ...]:
+        return [_marked(part) for part in value]
+    return value
+
+
+def _marked(value: Any) -> Any:
+    if value is None:
+        return {NONE: True}
+    if isinstance(value, tuple):
+        return {TUPLE: _marked(list(value))}
+    if isinstance(value, list):
+        return [_marked(part) for part in value]
+    if isinstance(value, dict):
+        return {name: _marked(part) for name, part in value.items()}
     return value

@@ -2,6 +2,8 @@
 
 from collections.abc import Hashable, Sequence
 
+import numpy as np
+
 from .contents import Contents
 from .replay import ReplayMemory
 from .rows import NONE
@@ -52,3 +54,8 @@ def end_episodes(memory: ReplayMemory, streams: Sequence[Hashable]) -> None:
 def reopen(memory: ReplayMemory, stream: Hashable, key: int) -> None:
     """Let `stream` continue from a saved transition, for a checkpoint that restores its envs."""
     memory._contents.reopen_episode(stream, key)
+
+
+def swap_generator(memory: ReplayMemory, rng: np.random.Generator) -> np.random.Generator:
+    """Let the memory draw from `rng`, and return the generator that it had."""
+    return memory._contents.randomness.swap(rng)

@@ -45,6 +45,12 @@ class Randomness:
             self.home = _process
         return self._generator
 
+    def swap(self, generator: np.random.Generator) -> np.random.Generator:
+        """Draw from `generator`, and return the one that it replaces."""
+        old = self.generator()
+        self._generator = generator
+        return old
+
     def restore(self, state: dict, is_seeded: bool) -> None:
         """Take the state of a saved memory."""
         self._generator.bit_generator.state = state

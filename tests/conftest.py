@@ -1,6 +1,8 @@
 import pytest
 import torch
 
+from relive.training.runs import plots
+
 torch.set_num_threads(1)  # The networks here are tiny, and other work may hold the second core.
 
 
@@ -10,3 +12,10 @@ def in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "minari"))
     monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
     monkeypatch.setenv("SDL_AUDIODRIVER", "dummy")
+
+
+@pytest.fixture(autouse=True)
+def without_curves(request, monkeypatch):
+    """Drawing them takes most of a short run's time."""
+    if not request.node.get_closest_marker("draws"):
+        monkeypatch.setattr(plots, "plot_runs", lambda runs, out: None)

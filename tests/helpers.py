@@ -8,6 +8,7 @@ from gymnasium.vector import VectorEnv
 
 from relive.memory import ReplayMemory
 from relive.training import train
+from relive.training.cli import main
 from relive.wrappers import capture
 
 TESTS = Path(__file__).parent
@@ -70,6 +71,19 @@ def in_legs(env, settings, ends):
 
 def with_dropout(space):
     return torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Dropout())
+
+
+def relive(capsys, *arguments):
+    """The exit code, output and errors of a command."""
+    try:
+        code = main([str(argument) for argument in arguments])
+    except SystemExit as exit:
+        code = exit.code
+    return code, *capsys.readouterr()
+
+
+def weights(agent):
+    return torch.nn.utils.parameters_to_vector(p.contiguous() for p in agent.online.parameters())
 
 
 def metrics(folder):

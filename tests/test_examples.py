@@ -7,11 +7,17 @@ import runpy
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import ROOT
+import torch
+from envs import Bandit
+from gymnasium.spaces import Discrete
+from helpers import QUICK, ROOT, weights
+
+from relive.training import train
 
 EXAMPLES = ROOT / "examples"
 
@@ -61,7 +67,9 @@ def test_priorities_help_more_the_longer_the_cliffwalk():
     assert gains[0] < gains[1] > 5
 
 
-@pytest.mark.parametrize("name", ["memory.replay", "wrappers.entry", "configs.files"])
+@pytest.mark.parametrize(
+    "name", ["memory.replay", "wrappers.entry", "configs.files", "configs.protocols"]
+)
 def test_docstrings(name):
     failed, attempted = doctest.testmod(importlib.import_module(f"relive.{name}"))
     assert attempted and not failed
@@ -77,3 +85,48 @@ def test_the_memory_page():
 def test_the_results_page_is_made_from_its_table():
     page = runpy.run_path(str(ROOT / "benchmarks/results_page.py"))["page"]()
     assert page == (ROOT / "docs/results.md").read_text("utf-8")
+
+
+def test_hl_gauss_learns_the_value_of_each_action():
+    example = run("own_rule.py")
+    settings = QUICK | example["HEAD"] | {"value_max": 2, "atoms": 21, "learning_rate": 0.02}
+    result = train(
+        partial(Bandit, Discrete(2), 1), rule=example["HLGauss"](), **settings | {"steps": 1500}
+    )
+    np.testing.assert_allclose(result.agent.values(np.float32([0.5])), [0, 1], atol=0.1)
+
+
+def test_optuna_prunes_a_trial_that_falls_behind():
+    example = run("tune_with_optuna.py")
+    study = example["new_study"]()
+    for rate in (4e-3, 3e-3, 1e-5):
+        study.enqueue_trial({"learning_rate": rate})
+    study.optimize(partial(example["objective"], steps=2_400), n_trials=3)
+    assert [trial.state.name for trial in study.trials] == ["COMPLETE", "COMPLETE", "PRUNED"]
+
+
+def test_mlflow_gets_the_metrics_of_a_run_and_of_its_resume(monkeypatch):
+    import mlflow
+
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", Path("mlruns").resolve().as_uri())
+    track = run("track_with_mlflow.py")["Track"]
+    for steps in (200, 400):
+        train(**QUICK | {"steps": steps}, out="run", resume=True, callbacks=[callback := track()])
+    history = mlflow.MlflowClient().get_metric_history(callback.run_id, "epsilon")
+    assert sorted(point.step for point in history) == [100, 200, 300, 400]
+
+
+def test_self_play_beats_a_random_player(monkeypatch):
+    example = run("self_play.py")
+    opponents = []
+    on_step = example["RefreshOpponent"].on_step
+    monkeypatch.setattr(
+        example["RefreshOpponent"],
+        "on_step",
+        lambda *a: (opponents.append(a[0].opponent), on_step(*a)),
+    )
+    result = example["self_play"](steps=10_000)
+    assert result.summary["score"] > 0.5
+    assert torch.equal(weights(opponents[-1]), weights(result.agent))

@@ -1,17 +1,19 @@
-"""The run: loop, evaluation, checkpoints, logs, sweeps, reports and the command line."""
+"""The run: its loop, callbacks, evaluation, checkpoints, sweeps, reports and command line."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .run import Result, train
+    from .callbacks import Callback
+    from .entry import Result, train
+    from .scoring import evaluate
 
-__all__ = ["Result", "train"]
+__all__ = ["Callback", "Result", "evaluate", "train"]
+_HOMES = {"Callback": "callbacks", "Result": "entry", "evaluate": "scoring", "train": "entry"}
 
 
 def __getattr__(name: str) -> Any:
-    """Imported on first use, so that `relive --help` does not wait for torch."""
-    if name not in __all__:
+    """Each name is imported on first use, so that `relive --help` does not wait for torch."""
+    if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from . import run
-
-    return getattr(run, name)
+    return getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)

@@ -19,6 +19,14 @@ class Locked(RunError):
     """Another process holds the folder."""
 
 
+class EnvError(RunError):
+    """The user's env raised, or returned something that cannot be learned from."""
+
+
+class EnvWarning(UserWarning):
+    """A fault of the user's env that a run can live with. `relive check` reports each one."""
+
+
 class Stopped(KeyboardInterrupt):
     """Ctrl-C or SIGTERM ended the run, after a checkpoint."""
 
@@ -31,7 +39,8 @@ def describe(error: BaseException) -> str:
     """The error, with the last line of the user's own code that led to it."""
     frames = traceback.extract_tb(error.__traceback__)
     theirs = [f for f in frames if not f.filename.startswith(_LIBRARIES + _OURS)]
-    if frames and frames[-1].filename.startswith(_OURS) and str(error):
+    is_ours = isinstance(error, RunError) or (frames and frames[-1].filename.startswith(_OURS))
+    if is_ours and str(error):
         return str(error)
     place = (theirs or frames)[-1:]
     where = "".join(f" ({frame.filename}, line {frame.lineno})" for frame in place)

@@ -1,58 +1,201 @@
-"""Scoring an agent on fresh episodes. It changes nothing in the agent or in its run."""
+"""Playing fresh episodes with an agent. It changes nothing in the agent or in its run."""
 
+import dataclasses
 import math
-from collections.abc import Callable
+import statistics
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, closing, contextmanager
+from typing import Any
 
 import numpy as np
 
 from ..agents import DQN
 from ..configs import Config
 from ..memory import ReplayMemory
-from .envs import Factory, make_captured
-from .player import Player
+from .envs import building
+from .envs.fitting import stack_that_fits
+from .envs.player import Episode, Player, first_seeds
+from .envs.recipe import Recipe
+from .envs.replaying import ReplayablePlayer
+from .envs.sharing import SharedEnv
+from .errors import RunError
+from .importing import NAMELESS
+from .runs.metrics import as_metric
 
 
-def fresh_player(config: Config, factory: Factory, count: int, rng: np.random.Generator) -> Player:
-    longest = min(config.eval_max_steps, config.max_episode_steps or config.eval_max_steps)
-    env = make_captured(config, factory, ReplayMemory(1), count, longest, config.threads)
-    env.recording = False
-    return Player(env, rng, config.mask_key)
+def scored_config(config: Config) -> Config:
+    """The config with the env that is validated and scored in place of the one that trains."""
+    env = config.eval_env or config.env
+    is_same_env = not config.eval_env or config.eval_env == config.env != NAMELESS
+    inherited = config.env_kwargs if is_same_env else {}
+    return dataclasses.replace(config, env=env, env_kwargs=inherited | config.eval_env_kwargs)
 
 
-def evaluate(
-    agent: DQN,
-    config: Config,
-    factory: Factory,
-    rng: np.random.Generator,
-    episodes: float,
-    steps: float = math.inf,
-    on_step: Callable[[int], None] = lambda finished: None,
-) -> list[float]:
-    """The returns of `episodes` episodes, or of those that start within `steps` steps.
+class Examiner:
+    """Plays episodes on new copies of an env or, where there can be only one, on training's own.
 
-    Every episode that counts is played to its end. Taking the first ones to finish would favour
-    short episodes.
+    Args:
+        lender: The training player, if its env has to be borrowed.
     """
-    if not episodes:
-        return []
-    player = fresh_player(config, factory, int(min(config.eval_envs, episodes)), rng)
-    returns: list[float] = []
-    counting, started = set(range(player.count)), player.count
-    try:
-        player.start()
-        while counting:
-            on_step(len(returns))
-            actions = agent.act(
-                player.obs, config.eval_epsilon, mask=player.mask, noise=config.eval_noise, rng=rng
+
+    def __init__(self, recipe: Recipe, lender: ReplayablePlayer | None = None) -> None:
+        self.recipe = recipe
+        self._config = recipe.config
+        self._lender = lender
+        self.while_playing: Callable[[int], None] = lambda finished: None
+
+    def play(
+        self, agent: DQN, rng: np.random.Generator, episodes: float, steps: float = math.inf
+    ) -> list[Episode]:
+        """Play `episodes` episodes, or those that start within `steps` steps.
+
+        Every episode that counts is played to its end. Taking the first ones to finish would favour
+        short episodes.
+        """
+        if not episodes:
+            return []
+        played: list[Episode] = []
+        with self.player(agent, rng, int(min(self._config.eval_envs, episodes))) as player:
+            counting = set(range(player.count))
+            started = player.count
+            while counting:
+                self.while_playing(len(played))
+                for episode in self.step(agent, player):
+                    if episode.env not in counting:
+                        continue
+                    played.append(episode)
+                    if started < episodes and player.clock * player.count < steps:
+                        started += 1
+                    else:
+                        counting.remove(episode.env)
+        return played
+
+    def step(self, agent: DQN, player: Player) -> list[Episode]:
+        """One step of every copy, with the settings of evaluation."""
+        config = self._config
+        actions = agent.act(
+            player.obs,
+            config.eval_epsilon,
+            mask=player.mask,
+            noise=config.eval_noise,
+            rng=player.rng,
+        )
+        episodes = player.step(actions)
+        if player.is_atari and config.eval_max_steps >= self._longest_game():
+            return [
+                episode._replace(was_cut=False) for episode in episodes
+            ]  # It is the game's own.
+        return episodes
+
+    @contextmanager
+    def player(self, agent: DQN, rng: np.random.Generator, count: int) -> Iterator[Player]:
+        """A player of up to `count` copies, each at the start of an episode."""
+        with self._env(agent, rng, count) as env:
+            env.recording = False
+            player = Player(env, rng, self._config.mask_key)
+            player.start()
+            yield player
+
+    def _env(self, agent: DQN, rng: np.random.Generator, count: int) -> AbstractContextManager:
+        if self._lender:
+            return self._borrowed(agent, self._lender)
+        return (
+            self._new_games(agent, count) if self.recipe.is_atari else self._new(agent, rng, count)
+        )
+
+    @contextmanager
+    def _new(self, agent: DQN, rng: np.random.Generator, count: int) -> Iterator[Any]:
+        with closing(self._copies(count)) as copies:
+            depth = stack_that_fits(copies, agent, self._config.env)
+            self._prepare(copies.unwrapped, agent)
+            config = dataclasses.replace(self._config, frame_stack=depth)
+            seeds = first_seeds(rng, copies.num_envs)
+            yield building.capture_copies(copies, config, ReplayMemory(1), seeds)
+
+    def _copies(self, count: int) -> Any:
+        try:
+            return building.make_copies(self.recipe, count)
+        except SharedEnv:
+            if count > 1:
+                return self._copies(1)
+            raise RunError(
+                "this env object is in the middle of training, which an evaluation would spoil. "
+                "Give a new env, or a function that makes one."
+            ) from None
+
+    @contextmanager
+    def _new_games(self, agent: DQN, count: int) -> Iterator[Any]:
+        longest = min(self._config.eval_max_steps, self._longest_game())
+        config = dataclasses.replace(self._config, max_episode_steps=longest)
+        with closing(building.make_atari(config, ReplayMemory(1), count)) as env:
+            stack_that_fits(env, agent, config.env)
+            yield env
+
+    def _longest_game(self) -> int:
+        unlimited = max(building.LONGEST_GAME, self._config.eval_max_steps)
+        return self._config.max_episode_steps or unlimited
+
+    @contextmanager
+    def _borrowed(self, agent: DQN, lender: ReplayablePlayer) -> Iterator[Any]:
+        """Training's open episode is given back as a resume would bring it back."""
+        state = lender.state_dict()
+        copies = lender.env.unwrapped
+        self._prepare(copies, agent)
+        try:
+            yield lender.env
+        finally:  # Also after a stop, which saves a checkpoint.
+            copies.set_attr("cut_at", 0)
+            copies.call("call_normalizers", "thaw")
+            lender.load_state_dict(state)
+
+    def _prepare(self, copies: Any, agent: DQN) -> None:
+        if self._config.eval_always_cut or not copies.get_attr("has_time_limit")[0]:
+            copies.set_attr("cut_at", self._config.eval_max_steps)
+        if "statistics" in agent.env_setup:
+            copies.call("call_normalizers", "freeze", agent.env_setup["statistics"])
+        elif any(t["of"] == "obs_rms" for t in copies.call("call_normalizers", "statistics")[0]):
+            warnings.warn(
+                "This agent has no statistics for NormalizeObservation, so the env's own are used. "
+                "If they are new, the score will be too low.",
+                stacklevel=1,
             )
-            for episode in player.step(actions):
-                if episode.env not in counting:
-                    continue
-                returns.append(episode.total_reward)
-                if started < episodes and player.clock * player.count < steps:
-                    started += 1
-                else:
-                    counting.remove(episode.env)
-    finally:
-        player.env.close()
-    return returns
+
+
+def count_cuts(episodes: list[Episode]) -> int:
+    """How many of them evaluation cut short."""
+    return sum(episode.was_cut for episode in episodes)
+
+
+def warn_of_cuts(episodes: list[Episode], config: Config) -> None:
+    """A cut episode's return lacks whatever came later."""
+    if cut := count_cuts(episodes):
+        warnings.warn(
+            f"{cut} of {len(episodes)} evaluation episodes were cut at eval_max_steps, "
+            f"{config.eval_max_steps:,} steps, so their returns lack any later reward. Raise "
+            "eval_max_steps, or give the env a time limit with max_episode_steps.",
+            stacklevel=1,
+        )
+
+
+def info_means(episodes: list[Episode], keys: Iterable[str]) -> dict[str, float | None]:
+    """For each key, its mean over the episodes whose last `info` has a number there."""
+    means = {}
+    for key in keys:
+        values = [info_value(episode, key) for episode in episodes]
+        found = [value for value in values if isinstance(value, int | float)]
+        means[key] = statistics.fmean(found) if found else None
+    return means
+
+
+def info_value(episode: Episode, key: str) -> bool | int | float | str | None:
+    """An entry of the episode's last `info`, as a line of metrics holds it."""
+    try:
+        return as_metric(key, episode.info[key])
+    except (KeyError, ValueError):
+        warnings.warn(
+            f"log_info asks for {key!r}, but the last info of an episode has no number or text "
+            "under that key. Such episodes are left out of its mean.",
+            stacklevel=1,
+        )
+        return None

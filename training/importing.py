@@ -1,9 +1,10 @@
-"""Between a user's function and its name, `module:callable` or `file.py:callable`."""
+"""From a name in a config, `module:callable` or `file.py:callable`, to the user's code."""
 
 import functools
 import hashlib
 import importlib
 import importlib.util
+import inspect
 import sys
 from pathlib import Path
 from types import ModuleType
@@ -12,11 +13,12 @@ from typing import Any
 from ..configs.values import nearest
 from .errors import RunError, describe
 
-NAMELESS = "<python>"  # Stands in a config for an object that cannot be imported.
+NAMELESS = "<python>"  # In a config, it starts the name of an object that cannot be imported.
 _importing: list[str] = []
 
 
 def import_module(name: str) -> ModuleType:
+    """Import a module or a .py file."""
     if name.endswith(".py") and not Path(name).is_file():
         raise RunError(f"there is no file {name}")
     if str(Path.cwd()) not in sys.path:  # As `python train.py` has it, but `relive` does not.
@@ -32,7 +34,7 @@ def import_module(name: str) -> ModuleType:
         raise
     except ModuleNotFoundError as error:
         raise RunError(f"cannot import {name}: {error}. Install it, or check the name.") from None
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise RunError(f"importing {name} failed with {describe(error)}") from error
     finally:
         _importing.pop()
@@ -49,6 +51,7 @@ def _import_file(path: Path) -> ModuleType:
 
 
 def refuse_while_importing() -> None:
+    """A script that trains as it is imported would start a run within the run."""
     if _importing:
         raise RunError(
             f"importing {_importing[-1]} starts a training run. Put its call of train under "
@@ -58,7 +61,7 @@ def refuse_while_importing() -> None:
 
 def find(name: str, argument: str) -> Any:
     """The callable called `name`. `argument` is how it would be passed to `train`."""
-    if name == NAMELESS:
+    if name.startswith(NAMELESS):
         raise RunError(
             f"this run's {argument} came from Python and has no name to import. Pass it again: "
             f"train({argument}=..., out=..., resume=True)."
@@ -79,12 +82,33 @@ def find(name: str, argument: str) -> Any:
 
 
 def find_network(name: str) -> Any:
+    """The function that a config's `network` names, if it names one."""
     return find(name, "network") if name else None
 
 
-def name_of(function: Any) -> str:
-    module = sys.modules.get(getattr(function, "__module__", ""))
-    name, file = getattr(function, "__qualname__", ""), getattr(module, "__file__", None) or ""
-    if module is None or getattr(module, name, None) is not function or not file.endswith(".py"):
-        return NAMELESS
-    return f"{module.__name__ if module.__package__ else Path(file).resolve()}:{name}"
+def make(entry: str | dict[str, Any], argument: str, *first: Any) -> Any:
+    """Call what a config names as "module:Class" or as {name = "module:Class", option = ...}."""
+    options = dict(entry) if isinstance(entry, dict) else {"name": entry}
+    name = options.pop("name")
+    function = find(name, argument)
+    try:
+        return function(*first, **_with_tuples(function, options))
+    except (Exception, SystemExit) as error:
+        raise RunError(f"cannot make the {argument} {name}: {describe(error)}") from error
+
+
+def name_in(entry: str | dict[str, Any]) -> str:
+    """The name in an entry that `make` takes."""
+    return entry["name"] if isinstance(entry, dict) else entry
+
+
+def _with_tuples(function: Any, options: dict[str, Any]) -> dict[str, Any]:
+    """TOML has only lists, so one becomes a tuple where the function's annotation asks for that."""
+    if not any(isinstance(value, list) for value in options.values()):
+        return options
+    converted = dict(options)
+    for name, parameter in inspect.signature(function).parameters.items():
+        wanted = str(parameter.annotation).lower()
+        if isinstance(options.get(name), list) and "tuple" in wanted and "list" not in wanted:
+            converted[name] = tuple(options[name])
+    return converted

@@ -26,11 +26,13 @@ def usable_cores() -> int:
 
 @contextmanager
 def torch_settings(threads: int, seed: int) -> Iterator[None]:
+    """Set torch's threads and seed for a run, and put them back after it."""
     import torch
 
     from ..agents.threads import on_every_thread
 
-    was_threads, was_flushing = torch.get_num_threads(), (torch.tensor(1e-38) / 100).item() == 0
+    was_threads = torch.get_num_threads()
+    was_flushing = (torch.tensor(1e-38) / 100).item() == 0
     torch.set_num_threads(threads)
     # Adam's averages decay into denormal numbers, on which many processors are very slow.
     on_every_thread(lambda: torch.set_flush_denormal(True))
@@ -87,5 +89,6 @@ class StopRequests:
         self._signal_number = number
 
     def check(self) -> None:
+        """Raise `Stopped` if a signal has come."""
         if self._signal_number:
             raise Stopped(self._signal_number)

@@ -1,156 +1,115 @@
-"""`train`: from settings to a finished run."""
+"""A run: the pieces that the loop moves and that callbacks watch."""
 
 import dataclasses
-import importlib.util
-import os
+import math
 import time
-from contextlib import ExitStack
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from ..agents import DQN
-from ..agents.dqn import Encoder
-from ..agents.encoders import has_image
 from ..configs import Config
 from ..memory import ReplayMemory
-from . import folder, importing, settings
-from .checkpoint import Checkpoint
-from .envs import ATARI_SETTINGS, Factory, is_atari
+from .envs.replaying import ReplayablePlayer
 from .errors import RunError
-from .preloading import preload
-from .process import torch_settings, usable_cores
-from .session import Session
-from .summary import in_words
-from .trainer import Trainer, new_memory
-
-MOST_THREADS = 8  # A batch of 32 images has no work for more.
+from .runs.metrics import as_metric, require_free_names
+from .sources import MemorySource
 
 
-@dataclasses.dataclass(frozen=True)
-class Result:
-    agent: DQN
-    memory: ReplayMemory
-    summary: dict[str, Any]
-    folder: Path
+@dataclasses.dataclass
+class Counters:
+    """How far a run has come."""
+
+    step: int = 0
+    updates: int = 0
+    target_updates: int = 0
+    loss_sum: Any = 0.0  # Since the last log line. On a GPU it stays there until it is read.
+    loss_count: int = 0
+
+    def count_updates(self, updates: int, mean_loss: torch.Tensor) -> None:
+        """Add a burst of updates."""
+        self.updates += updates
+        self.loss_sum = self.loss_sum + mean_loss * updates
+        self.loss_count += updates
 
 
-def train(
-    env: str | Factory = None,
-    preset: str | os.PathLike[str] | None = None,
-    *,
-    network: Encoder | str = None,
-    resume: bool = False,
-    quiet: bool = False,
-    **overrides: Any,
-) -> Result:
-    """Train a DQN, and leave the run in the folder `out`.
+class Run:
+    """What a callback is given. The attributes below are public, as are `step`, `log` and `stop`.
 
-    Args:
-        env: An id, or a function that makes one Gymnasium env.
-        preset: The name of a preset, or a TOML file. By default the env picks one.
-        network: Your own encoder, as for `DQN`.
-        resume: If `out` already holds this run, continue it.
-        quiet: Print nothing.
-        overrides: Any setting of `Config`, such as `steps=50_000` or `prioritized=True`.
+    Attributes:
+        agent: The `DQN` that is being trained.
+        memory: Its `ReplayMemory`.
+        config: All the settings.
+        folder: The run's folder.
+        summary: The figures of the finished run, in `on_end`. Until then it is None.
     """
-    importing.refuse_while_importing()
-    if not (env is None or isinstance(env, str) or callable(env)):
-        raise TypeError("give an id or a function that makes the env, such as lambda: MyEnv()")
-    for key, given in (("env", env), ("network", network)):
-        if given is not None:
-            overrides[key] = given if isinstance(given, str) else importing.name_of(given)
-    if resume and not overrides.get("out"):
-        raise RunError("resume=True needs out, the folder of the run")
-    resume = resume and Path(overrides["out"], folder.CONFIG).exists()
-    if resume:
-        config = settings.for_resumed_run(Path(overrides["out"]), preset, overrides)
-    else:
-        config = settings.for_new_run(preset, overrides)
-    if network is None or isinstance(network, str):
-        encoder = importing.find_network(config.network)
-    else:
-        encoder = network
-    return _run(config, env if callable(env) else None, encoder, resume, quiet)
 
+    def __init__(
+        self, config: Config, agent: DQN, memory: ReplayMemory, player: ReplayablePlayer
+    ) -> None:
+        self.config = config
+        self.agent = agent
+        self.memory = memory
+        self.folder = Path(config.out)
+        self.summary: dict[str, Any] | None = None
+        self.player = player
+        self.source = MemorySource(memory, config)
+        self.counters = Counters()
+        self.callbacks: list[Any] = []
+        self.stopped_by: str | None = None
+        self.callback_error: BaseException | None = None
+        self.clock_zero = time.monotonic()
 
-def _run(config: Config, factory: Factory, network: Encoder, resume: bool, quiet: bool) -> Result:
-    started, path, saved = time.monotonic(), Path(config.out), None
-    if config.tensorboard and not importlib.util.find_spec("tensorboard"):
-        raise RunError("tensorboard needs a package: pip install 'relive-rl[tensorboard]'")
-    with ExitStack() as stack:
-        if resume:
-            stack.enter_context(folder.locked(path))
-            saved = _read_checkpoint(path, config)
-        elif config.out:
-            folder.require_unused(path)
-        trainer = _build(config, factory, network, saved, stack)
-        config = trainer.config
-        if not resume:  # Only now, so that bad input leaves no folder behind.
-            path = path if config.out else folder.new_folder(config)
-            stack.enter_context(folder.locked(path))
-            folder.require_unused(path)
-        if resume and not folder.is_finished(folder.read_summary(path), config):
-            folder.keep_finished_model(path, config.steps)
-        folder.write_config(path, config)
-        if not quiet:
-            print(_introduction(trainer, path), flush=True)
-        session = Session(trainer, path, started, quiet)
-        summary = session.run(saved.state["metrics_bytes"] if saved else 0, resume)
-    if not quiet:
-        print(f"{in_words(summary)}\nThe model, metrics and curves are in {path}")
-    return Result(trainer.agent, trainer.memory, summary, path)
+    @property
+    def step(self) -> int:
+        """The env steps so far, summed over all copies of the env."""
+        return self.counters.step
 
+    def log(self, values: Mapping[str, Any]) -> None:
+        """Add a line of numbers to metrics.jsonl, and to TensorBoard if that is on."""
+        require_free_names(values, "run.log")
+        self.record({name: as_metric(name, value) for name, value in values.items()})
 
-def _read_checkpoint(path: Path, config: Config) -> Checkpoint | None:
-    if not (path / folder.CHECKPOINT).exists():
-        if any((path / name).exists() for name in (folder.SUMMARY, folder.MODEL)):
+    def stop(self) -> None:
+        """End the run after this step. It is saved and scored like any finished run."""
+        self.stopped_by = self.stopped_by or "callback"
+
+    # The rest is for the loop and the built-in callbacks.
+
+    @property
+    def is_over(self) -> bool:
+        """Whether the loop should end."""
+        is_stopped = self.stopped_by is not None or self.callback_error is not None
+        return is_stopped or self.counters.step >= self.config.steps
+
+    @property
+    def seconds(self) -> float:
+        """The time that the run has taken, with that before any resume."""
+        return time.monotonic() - self.clock_zero
+
+    def notify(self, hook: str, *arguments: Any) -> None:
+        """Call a hook of every callback, in order."""
+        for callback in self.callbacks:
+            getattr(callback, hook)(self, *arguments)
+
+    def record(self, values: dict[str, Any]) -> None:
+        """Log a line that needs no checking."""
+        self.notify("on_log", {"step": self.step, **values})
+
+    def mean_max_q(self) -> float | None:
+        """On states that never change, it is a smoother sign of progress than the return."""
+        count = self.config.held_out_states
+        if not (self.counters.updates and 0 < count <= len(self.memory)):
+            return None
+        return float(self.agent.values(self.memory.held_out_states(count)).max(axis=1).mean())
+
+    def require_finite(self) -> None:
+        """Stop a run that has diverged, before it can replace a good checkpoint."""
+        weights_are_finite = all(torch.isfinite(p.sum()) for p in self.agent.online.parameters())
+        if not (math.isfinite(self.counters.loss_sum) and weights_are_finite):
             raise RunError(
-                f"{path} is finished and has no {folder.CHECKPOINT} to go on from. "
-                f"To train it anew, run its {folder.CONFIG}."
+                "the loss is NaN or infinite. Lower the learning rate, or look for huge values in "
+                "the env with `relive check`."
             )
-        if not folder.holds_our_config(path):
-            raise RunError(
-                f"{path} is not a run's folder. To train from its config, give that file."
-            )
-        return None
-    saved = Checkpoint.read(path / folder.CHECKPOINT)
-    settings.require_same(dataclasses.asdict(config), saved.state["config"], str(saved.path))
-    step = saved.state["counters"]["step"]
-    if config.steps <= step - config.num_envs:
-        raise RunError(f"{path} is already at step {step:,}. Give --steps the new total.")
-    return saved
-
-
-def _build(
-    config: Config, factory: Factory, network: Encoder, saved: Checkpoint | None, stack: ExitStack
-) -> Trainer:
-    most = min(MOST_THREADS, usable_cores())
-    memory = saved.memory if saved else new_memory(config)
-    trainer = Trainer(
-        dataclasses.replace(config, threads=config.threads or most), factory, network, memory
-    )
-    stack.callback(trainer.env.close)
-    if not (config.threads or has_image(trainer.agent.observation_space)):
-        trainer.config = dataclasses.replace(config, threads=1)
-    stack.enter_context(torch_settings(trainer.config.threads, config.seed))
-    if saved:
-        saved.restore(trainer)
-    else:
-        trainer.player.start()
-        if config.preload:
-            preload(trainer)
-    return trainer
-
-
-def _introduction(trainer: Trainer, path: Path) -> str:
-    config, step = trainer.config, trainer.counters.step
-    weights = sum(p.numel() for p in trainer.agent.online.parameters())
-    start = f"Resuming at step {step:,}" if step else "Training"
-    lines = [
-        f"{start} in {path}: {config.env}, seed {config.seed}, {weights:,} weights, "
-        f"device {trainer.agent.device}, threads {config.threads}"
-    ]
-    if trainer.factory is None and is_atari(config.env):
-        named = (f"{name} {getattr(config, name)}".lower() for name in ATARI_SETTINGS)
-        lines.append(f"Atari: {', '.join(named)}")
-    return "\n".join(lines)

@@ -1,30 +1,60 @@
-"""`relive eval`: scoring a run's saved agent."""
+"""`evaluate`: the returns of an agent on any env that suits it."""
 
-import statistics
 from pathlib import Path
 from typing import Any
 
+import gymnasium as gym
+
 from ..agents import DQN
-from . import folder, importing, video
-from .errors import RunError
-from .evaluation import evaluate
-from .process import torch_settings
-from .trainer import EVALUATION, generator
+from ..configs import Config
+from ..configs.files import anchored, users_settings
+from ..memory import checks
+from . import env_setup
+from .envs.recipe import Factory, Recipe, require_one_env
+from .evaluation import Examiner, warn_of_cuts
+from .importing import NAMELESS
+from .randomness import EVALUATION, generator
 
 
-def score_run(run: Path, settings: dict[str, Any], video_path: Path | None) -> None:
-    config = folder.read_config(run.parent if run.name == folder.MODEL else run, **settings)
-    if not (config.eval_episodes or video_path):
-        raise RunError("there are no episodes to play. Give --episodes a number above 0.")
-    network = importing.find_network(config.network)
-    agent = DQN.load(run, device=config.device, network=network)
-    with torch_settings(config.threads or 1, config.seed):
-        if video_path:
-            total = video.record(agent, config, video_path)
-            print(f"Wrote {video_path}, an episode with return {total:.6g}")
-        returns = evaluate(agent, config, None, generator(config, EVALUATION), config.eval_episodes)
-    if returns:
-        print(
-            f"{config.env}: mean {statistics.fmean(returns):.6g} over {len(returns)} episodes, "
-            f"from {min(returns):.6g} to {max(returns):.6g} (epsilon {config.eval_epsilon:g})"
+def evaluate(
+    agent: DQN,
+    env: str | Factory | gym.Env,
+    episodes: int = 10,
+    seed: int = 0,
+    *,
+    epsilon: float = 0.0,
+    **settings: Any,
+) -> list[float]:
+    """Play fresh episodes, and return the env's own return for each. The agent does not change.
+
+    The env is stacked, wrapped and normalised as the agent's was in training.
+
+    Args:
+        env: An id, a function that makes one env, or an env, which is left open.
+        seed: Decides the episodes. With a run's own settings, they are its final evaluation's.
+        epsilon: The chance of a random action.
+        settings: Any setting of the env or of the score, such as `env_kwargs` or `eval_max_steps`.
+    """
+    if not isinstance(agent, DQN):
+        raise TypeError(
+            f"evaluate needs a DQN, such as result.agent or DQN.load(folder), not {agent!r:.80}"
         )
+    examiner = examiner_for(agent, env, settings | {"seed": seed, "eval_epsilon": epsilon})
+    config = examiner.recipe.config
+    played = examiner.play(agent, generator(config, EVALUATION), checks.count("episodes", episodes))
+    warn_of_cuts(played, config)
+    return [episode.total_reward for episode in played]
+
+
+def examiner_for(agent: DQN, env: Any, settings: dict[str, Any]) -> Examiner:
+    """One for an agent that comes without its run's config."""
+    given = None if isinstance(env, str) else env
+    if given is not None and not callable(given):
+        require_one_env(given, "evaluate was given")
+    if isinstance(given, gym.Env):
+        settings = settings | {"eval_envs": 1, "async_envs": False}
+    named = settings | {"env": env if given is None else NAMELESS}
+    config = Config(**env_setup.settings_of(agent) | anchored(users_settings(named), Path()))
+    if "wrappers" in settings:
+        return Examiner(Recipe(config, given))
+    return Examiner(env_setup.recipe_for(agent, config, given))

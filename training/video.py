@@ -1,7 +1,6 @@
 """Recording one episode as a GIF or an MP4."""
 
 import dataclasses
-import inspect
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,38 +10,33 @@ import numpy as np
 from PIL import Image
 
 from ..agents import DQN
-from ..configs import Config
 from ..memory.atomic import replacing
-from . import importing
-from .envs import is_atari
+from .envs.recipe import Recipe
 from .errors import RunError, describe
-from .evaluation import fresh_player
-from .trainer import EVALUATION, generator
+from .evaluation import Examiner
+from .randomness import EVALUATION, generator
 
-LONGEST_SIDE, SHORTEST_SIDE = 400, 200  # Pixels.
+LONGEST_SIDE = 400  # Pixels.
+SHORTEST_SIDE = 200
 MOST_FRAMES = 3_000
 EXTRA = "pip install 'relive-rl[video]'"
+HOW_TO_DRAW = "Let it take render_mode='rgb_array', and return an array from render()."
 
 
-def record(agent: DQN, config: Config, path: Path) -> float:
+def record(agent: DQN, recipe: Recipe, path: Path) -> float:
     """Returns the episode's return. Of a long episode, the file shows the start."""
     if path.suffix not in (".gif", ".mp4"):
         raise RunError(f"a video is saved as .gif or .mp4, not as {path.name}")
-    rng, frames = generator(config, EVALUATION), list[Image.Image]()
-    player = fresh_player(_rendering(config), None, 1, rng)
-    try:
-        player.start()
-        episodes: list[Any] = []
+    config = dataclasses.replace(recipe.config, async_envs=False)
+    examiner = Examiner(dataclasses.replace(recipe, config=config, render=True))
+    frames: list[Image.Image] = []
+    episodes: list[Any] = []
+    with examiner.player(agent, generator(config, EVALUATION), 1) as player:
         while not episodes:
             if len(frames) < MOST_FRAMES:
                 frames.append(_picture(player))
-            actions = agent.act(
-                player.obs, config.eval_epsilon, mask=player.mask, noise=config.eval_noise, rng=rng
-            )
-            episodes = player.step(actions)
+            episodes = examiner.step(agent, player)
         rate = 30 if player.is_atari else player.env.metadata.get("render_fps") or 10
-    finally:
-        player.env.close()
     with replacing(path) as file:
         if path.suffix == ".gif":
             duration = max(20, 1000 // rate)  # Browsers slow down anything faster.
@@ -54,33 +48,25 @@ def record(agent: DQN, config: Config, path: Path) -> float:
     return episodes[0].total_reward
 
 
-def _rendering(config: Config) -> Config:
-    if is_atari(config.env):
-        return config
-    if ":" in config.env and "-" not in config.env.rpartition(":")[2]:
-        parameters = inspect.signature(importing.find(config.env, "env")).parameters.values()
-        if not any(p.name == "render_mode" or p.kind == p.VAR_KEYWORD for p in parameters):
-            return dataclasses.replace(config, async_envs=False)
-    kwargs = config.env_kwargs | {"render_mode": "rgb_array"}
-    return dataclasses.replace(config, env_kwargs=kwargs, async_envs=False)
-
-
 def _picture(player: Any) -> Image.Image:
     """The emulator cannot render, so for Atari it is the newest frame that the agent saw."""
     try:
         pixels = player.obs[0, -1] if player.is_atari else player.env.render()[0]
+    except NotImplementedError:
+        pixels = None
     except Exception as error:
         raise RunError(
-            f"the env cannot draw itself: {describe(error)}. Gymnasium's own need: {EXTRA}"
+            f"the env's render raised {describe(error)}. {HOW_TO_DRAW} Gymnasium's own envs "
+            f"need: {EXTRA}"
         ) from error
     if not isinstance(pixels, np.ndarray):
-        raise RunError("the env draws no picture. Let it take render_mode='rgb_array'.")
+        raise RunError(f"the env draws no picture, so there can be no video. {HOW_TO_DRAW}")
     image = Image.fromarray(pixels if pixels.dtype == np.uint8 else (pixels * 255).astype(np.uint8))
     side = max(image.size)
     scale = LONGEST_SIDE / side if side > LONGEST_SIDE else -(-SHORTEST_SIDE // side)
-    width, height = (
+    width, height = [
         max(2, round(length * scale / 2) * 2) for length in image.size
-    )  # MP4 needs even.
+    ]  # Even, for MP4.
     return image.resize((width, height), Image.Resampling.BOX)
 
 

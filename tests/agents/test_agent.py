@@ -12,9 +12,11 @@ from gymnasium import spaces
 from helpers import filled
 from naive import stacked
 
-from relive.agents import DQN, packing, schedules, shortcuts
-from relive.agents.encoders import image_axes
-from relive.configs import AgentConfig, Config, load
+from relive.agents import DQN
+from relive.agents.fast import packing
+from relive.agents.inside import describe_path
+from relive.agents.networks.images import image_axes
+from relive.configs import AgentConfig, load
 from relive.memory import ReplayMemory
 from relive.memory.nest import map_leaves
 from relive.wrappers import capture
@@ -183,7 +185,7 @@ def test_the_fused_burst_makes_the_same_updates_as_torch(settings, space, size):
         DQN(space, THREE, AgentConfig(fused=f, **settings), seed=0) for f in (True, False)
     )
     fused = copy.deepcopy(fused)
-    assert fused._fused and not plain._fused
+    assert "compiled update" in describe_path(fused) and "fused is off" in describe_path(plain)
     for _ in range(4):
         batch = memory.sample(3 * size)
         batch.next_extras["action_mask"] = np.random.default_rng(0).integers(2, size=(3 * size, 3))
@@ -214,24 +216,6 @@ def test_arrays_come_out_of_a_packet_as_they_went_in():
     arrays = ({"a": odd, "b": None, "c": odd > 5}, (np.ones((2, 0), np.int16), np.arange(3)))
     wanted = map_leaves(lambda array: torch.tensor(array.copy()), arrays)
     torch.testing.assert_close(packing.unpack(packing.pack(arrays, pinned=False), arrays), wanted)
-
-
-def test_shortcuts_give_what_torch_gives(monkeypatch):
-    generator = torch.Generator().manual_seed(0)
-    image = torch.randint(256, (3, 4, 9, 7), dtype=torch.uint8, generator=generator).permute(
-        0, 2, 3, 1
-    )
-    torch.testing.assert_close(
-        shortcuts.channels_last_pixels(image, 87.0, 64.0), (image - 87.0) / 64
-    )
-    monkeypatch.setattr(shortcuts, "USE_ONEDNN", torch.backends.mkldnn.is_available())
-    inputs = [
-        torch.randn(s, generator=generator, requires_grad=True)
-        for s in ((40, 300), (270, 300), (270,))
-    ]
-    outputs = shortcuts.linear(*inputs), torch.nn.functional.linear(*inputs)
-    ours, theirs = ((y, *torch.autograd.grad(y.sin().sum(), inputs)) for y in outputs)
-    torch.testing.assert_close(ours, theirs, atol=2e-3, rtol=0)
 
 
 IMAGES = [(4, 84, 84), (50, 70, 3), (40, 40), (2, 48, 48, 3), (10, 10, 7), (210, 160, 3), (3, 3, 2)]
@@ -345,7 +329,7 @@ def test_bad_input():
 def test_a_damaged_or_newer_model_is_named():
     DQN(BOX, THREE).save("agent.safetensors")
     data = Path("agent.safetensors").read_bytes()
-    newer = data.replace(b'version\\": 1', b'version\\": 2')
+    newer = data.replace(b'version\\": 2', b'version\\": 3')
     for content, message in (
         (data[:-9], "damaged"),
         (data[:-4] + b"1234", "checksum"),
@@ -356,30 +340,15 @@ def test_a_damaged_or_newer_model_is_named():
             DQN.load("agent.safetensors")
 
 
-def test_schedules():
-    def epsilons(steps, **settings):
-        config = Config(epsilon_end=0.2, epsilon_steps=100, **{"learning_starts": 0} | settings)
-        return [schedules.epsilon(config, step) for step in steps]
-
-    assert epsilons([0, 50, 100, 999]) == pytest.approx([1, 0.6, 0.2, 0.2])
-    assert epsilons([0, 100], epsilon_decay="exponential") == pytest.approx([1, 0.2 + 0.8 / np.e])
-    assert epsilons([50, 100], epsilon_delay=50) == pytest.approx([1, 0.6])
-    assert epsilons([49, 50], learning_starts=50) == pytest.approx([1, 0.6])
-    assert epsilons([0, 50], learning_starts=99, random_warmup=False, epsilon_start=0.6) == (
-        pytest.approx([0.6, 0.4])
-    )
-    assert [schedules.times_due(10, 25, after) for after in (3, 29, 30, 50)] == [0, 0, 1, 3]
-    config = Config(learning_starts=100, beta_steps=300)
-    assert [schedules.beta(config, step) for step in (0, 200, 999)] == pytest.approx([0.4, 0.7, 1])
-
-
 @pytest.mark.parametrize("space", [BOX, spaces.Box(0, 1, (6, 6, 2), bool)])
 def test_a_frozen_layer_stays_as_it_is(space):
     agent = DQN(space, THREE, seed=0)
     next(agent.online.parameters()).requires_grad_(False)
     agent.learn(filled(Drift(space, 9), 20).sample(9))
     same = map(torch.equal, agent.online.parameters(), agent.target.parameters())
-    assert agent._fused and list(same) == [True] + [False] * (len(agent.online.tensors) - 1)
+    assert "frozen" in describe_path(agent) and list(same) == [True] + [False] * (
+        len(agent.online.tensors) - 1
+    )
 
 
 def test_a_fused_agent_ignores_torchs_default_dtype():

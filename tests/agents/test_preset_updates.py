@@ -11,8 +11,9 @@ from helpers import filled
 from torch.nn import functional as F
 
 from relive.agents import DQN
+from relive.agents.inside import describe_path
 from relive.configs import load
-from relive.training.trainer import new_memory
+from relive.training.assembling import new_memory
 from relive.wrappers import atari
 
 ATOMS = torch.linspace(-10, 10, 51)
@@ -124,5 +125,5 @@ def test_the_minatar_preset_makes_the_updates_of_torchs_own_classes():
             nn.functional.smooth_l1_loss(now, wanted).backward()
             optimizer.step()
             agent.learn(batch)
-    assert agent._fused
+    assert "compiled update" in describe_path(agent)
     torch.testing.assert_close(agent.online.tensors, list(online.parameters()), atol=1e-5, rtol=0)

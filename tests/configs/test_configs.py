@@ -7,7 +7,7 @@ import pytest
 from relive.configs import Config, ConfigError, load
 from relive.configs.files import PRESETS, to_toml
 from relive.configs.listing import in_full
-from relive.training.settings import for_new_run
+from relive.training.runs.settings import for_new_run
 
 
 def loaded(text, encoding="utf-8"):

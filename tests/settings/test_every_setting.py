@@ -4,13 +4,11 @@ import ast
 import dataclasses
 import functools
 
-import pytest
 from helpers import TESTS
 
 from relive.configs import Config
 
 SETTINGS = {field.name for field in dataclasses.fields(Config)}
-NEED_A_GPU = {"cuda_pinned", "cuda_graph"}
 
 
 def marks_in(source):
@@ -35,13 +33,8 @@ def marked():
 
 
 def test_every_setting_has_a_test_of_its_effect():
-    untested = sorted(SETTINGS - NEED_A_GPU - marked())
+    untested = sorted(SETTINGS - marked())
     assert not untested, f"test the effect of {untested}, and mark it with pytest.mark.setting"
-
-
-@pytest.mark.xfail(reason="the tests that need a GPU are not marked", strict=True)
-def test_the_gpu_settings_have_tests_of_their_effect():
-    assert marked() >= NEED_A_GPU
 
 
 def test_every_mark_names_a_setting():

@@ -14,12 +14,14 @@ from helpers import QUICK, TESTS, assert_same_run, flags, metrics, summary
 from relive.agents import DQN, threads
 from relive.configs import Config, load
 from relive.configs.files import PRESETS
-from relive.training import train
+from relive.training import evaluate, train
+from relive.training.envs.recipe import Recipe
 from relive.training.errors import RunError
-from relive.training.evaluation import evaluate
+from relive.training.evaluation import Examiner
 from relive.training.process import torch_settings
 
 
+@pytest.mark.draws
 def test_the_default_solves_cartpole_and_leaves_a_whole_folder():
     result = train()
     assert result.summary["eval_return_mean"] >= 475 and result.summary["eval_episodes"] == 100
@@ -71,10 +73,8 @@ def test_every_episode_is_logged_whole_with_raw_rewards(async_envs):
 
 def test_evaluation_does_not_favour_short_episodes():
     lengths = iter([1, 30])
-    agent, config = DQN(Count(1).observation_space, Count(1).action_space), Config(eval_envs=2)
-    returns = evaluate(
-        agent, config, lambda: Count(next(lengths), pay=1), np.random.default_rng(0), 4
-    )
+    agent = DQN(Count(1).observation_space, Count(1).action_space)
+    returns = evaluate(agent, lambda: Count(next(lengths), pay=1), 4, eval_envs=2)
     assert sorted(returns) == [1, 1, 1, 30]
 
 
@@ -245,8 +245,8 @@ def test_bursts_and_the_training_score_follow_their_settings():
 
 
 def test_a_validation_in_steps_plays_the_episodes_that_start_within_them():
-    config = Config(eval_envs=2, eval_max_steps=5)
+    config = Config(eval_envs=2, eval_max_steps=5, eval_always_cut=True)
     env = gym.make(config.env)
     agent = DQN(env.observation_space, env.action_space, config, seed=0)
-    returns = evaluate(agent, config, None, np.random.default_rng(0), np.inf, steps=21)
-    assert returns == [5] * 6
+    played = Examiner(Recipe(config)).play(agent, np.random.default_rng(0), np.inf, steps=21)
+    assert [episode.total_reward for episode in played] == [5] * 6

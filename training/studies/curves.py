@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from .. import plots
+from ..runs import plots
 from . import published
 from .rows import Row, group_names, grouped
 

@@ -3,23 +3,26 @@
 import dataclasses
 import datetime
 import time
+from contextlib import ExitStack
 from typing import NamedTuple
 
 import psutil
 
 from ...configs import Config
+from ...configs.protocols import protocol_of
+from ...memory import inside
 from ...memory.checks import in_units
-from .. import importing
+from .. import assembling, loop
 from ..errors import describe
-from ..process import torch_settings
-from ..trainer import Trainer, bytes_a_transition, new_memory
+from ..run import Run
 from .plan import Job
-from .published import protocol_of
 
 WARM_UP_STEPS = 1_000
 
 
 class Costs(NamedTuple):
+    """What one protocol was measured to take."""
+
     playing: float  # Seconds a step, without updates.
     learning: float  # Seconds a step, with them.
     row_bytes: float
@@ -27,8 +30,10 @@ class Costs(NamedTuple):
 
 
 def print_estimates(jobs: list[Job], at_once: int) -> None:
+    """Print the time, RAM and disk of each run, and of all together."""
     probed: dict[str, Costs] = {}
-    seconds, disk, most_ram = [], 0.0, 0.0
+    seconds = []
+    disk = most_ram = 0.0
     for name, config in jobs:
         protocol = protocol_of(config)
         try:
@@ -47,7 +52,8 @@ def print_estimates(jobs: list[Job], at_once: int) -> None:
         )
         size = min(config.steps, config.capacity) * costs.row_bytes + 6 * costs.weight_bytes
         ram = size + psutil.Process().memory_info().rss
-        disk, most_ram = disk + size, max(most_ram, ram)
+        disk += size
+        most_ram = max(most_ram, ram)
         print(f"{name}  {_clock(seconds[-1])}  {in_units(ram)} of RAM  {in_units(size)} of disk")
     if seconds:
         at_once = min(at_once, len(seconds))
@@ -70,23 +76,20 @@ def _probe(config: Config) -> Costs:
         epsilon_start=config.epsilon_end,
         random_warmup=False,  # Validations play by the network too.
     )
-    network = importing.find_network(config.network)
-    trainer = Trainer(config, None, network, new_memory(config))
+    with ExitStack() as stack:
+        run = assembling.new_run(config, assembling.Given(), assembling.new_memory(config), stack)
+        run.player.start()
+        _seconds_a_step(run, WARM_UP_STEPS // 2)  # Loads the compiled code.
+        playing = _seconds_a_step(run, WARM_UP_STEPS // 2)
+        _seconds_a_step(run, config.update_every)
+        learning = _seconds_a_step(run, config.update_every, at_least_seconds=1.0)
+    weights = sum(4 * parameter.numel() for parameter in run.agent.online.parameters())
+    return Costs(playing, learning, inside.bytes_per_transition(run.memory), weights)
 
-    def seconds_a_step(steps: int, at_least_seconds: float = 0) -> float:
-        first, began = trainer.counters.step, time.monotonic()
-        while trainer.counters.step < first + steps or time.monotonic() < began + at_least_seconds:
-            trainer.step()
-        return (time.monotonic() - began) / (trainer.counters.step - first)
 
-    try:
-        with torch_settings(config.threads, 0):
-            trainer.player.start()
-            seconds_a_step(WARM_UP_STEPS // 2)  # Loads the compiled code.
-            playing = seconds_a_step(WARM_UP_STEPS // 2)
-            seconds_a_step(config.update_every)
-            learning = seconds_a_step(config.update_every, 1.0)
-    finally:
-        trainer.env.close()
-    weights = sum(4 * p.numel() for p in trainer.agent.online.parameters())
-    return Costs(playing, learning, bytes_a_transition(trainer.memory, config), weights)
+def _seconds_a_step(run: Run, steps: int, at_least_seconds: float = 0) -> float:
+    first = run.step
+    began = time.monotonic()
+    while run.step < first + steps or time.monotonic() < began + at_least_seconds:
+        loop.take_step(run)
+    return (time.monotonic() - began) / (run.step - first)

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 from ...configs import Config, ConfigError
 from ...configs.files import PRESETS, anchored, checked_settings, read_toml
 from ...configs.values import nearest
-from ..folder import slug
-from ..settings import for_new_run
+from ..runs.folder import slug
+from ..runs.settings import for_new_run
 from . import published
 
 KEYS = {"presets": list, "envs": list, "seeds": list, "vary": dict, "settings": dict}

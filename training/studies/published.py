@@ -1,44 +1,16 @@
-"""Looking up published scores, and telling which protocol a run followed."""
+"""Looking up published scores."""
 
-import dataclasses
 import functools
-import json
 import tomllib
 from pathlib import Path
 from typing import Any
 
-from ...configs import Config, load
-from ...configs.files import PRESETS
 from ...wrappers.atari_pipeline import find_rom, game_id
-
-# Settings that leave a protocol what it is.
-INCIDENTAL = (
-    "env", "seed", "steps", "out", "device", "threads", "checkpoint_every", "log_every",
-    "tensorboard", "async_envs", "fused", "cuda_pinned", "cuda_graph", "eval_episodes",
-    "eval_envs", "held_out_states",
-)  # fmt: skip
 
 
 @functools.cache
 def _data() -> dict[str, Any]:
     return tomllib.loads(Path(__file__).with_suffix(".toml").read_text("utf-8"))
-
-
-@functools.cache
-def _presets() -> dict[str, dict[str, Any]]:
-    return {name: dataclasses.asdict(load(name)) for name in PRESETS}
-
-
-def protocol_of(config: Config) -> str:
-    """The nearest preset, followed by each setting in which `config` departs from it."""
-    ours = {k: v for k, v in dataclasses.asdict(config).items() if k not in INCIDENTAL}
-    changes = {
-        name: [k for k in ours if ours[k] != theirs[k]] for name, theirs in _presets().items()
-    }
-    name = min(changes, key=lambda n: (len(changes[n]), _presets()[n]["env"] != config.env))
-    return " ".join(
-        [name, *(f"{key}={json.dumps(ours[key], ensure_ascii=False)}" for key in changes[name])]
-    )
 
 
 def figure(protocol: str, env: str, steps: int) -> tuple[float, str] | None:
@@ -63,6 +35,7 @@ def human_normalised(env: str, score: float) -> float | None:
 
 
 def games(suite: str) -> list[str]:
+    """The ids of the games in "atari-100k" or "atari-57"."""
     is_100k = suite == "atari-100k"
     entry = (
         next(e for e in _data()["figures"] if e["preset"] == "der") if is_100k else _data()["human"]

@@ -8,7 +8,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from .. import folder
+from ..runs import folder
 from . import cells
 from .curves import NOTE as CURVES_NOTE
 from .curves import curves

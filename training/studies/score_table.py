@@ -8,8 +8,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from .. import folder
 from ..errors import RunError
+from ..runs import folder
 from . import cells
 from .rows import Row
 

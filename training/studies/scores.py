@@ -7,11 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from ...configs import Config, load
-from .. import folder
+from ...configs.files import PRESETS
+from ...configs.protocols import FIRST_PRESETS, nearest_preset, protocol_of
+from ...wrappers.atari_pipeline import find_rom
 from ..errors import RunError
 from ..importing import NAMELESS
-from ..summary import training_return
-from .published import lengths, protocol_of
+from ..runs import folder
+from ..runs.summary import training_return
+from .published import lengths
 from .rows import Row
 from .score_table import add_to_table, read_table, write_table
 from .sweep_folder import PLANNED, planned, read_error
@@ -31,17 +34,16 @@ __all__ = [
 CURVE_POINTS = 20
 
 
-def unstarted(config: Config, error: str = "") -> Row:
+def unstarted(config: Config, error: str = "", preset: str = "") -> Row:
     """The row of a run that has no score yet, or that failed with `error`."""
-    label = getattr(config, "label", "")
     return Row(
-        protocol=protocol_of(config),
+        protocol=protocol_of(config, preset),
         env=config.env,
         steps=config.steps,
         seed=config.seed,
         status=f"failed: {error}" if error else "unfinished",
         kind=config.score,
-        label=" ".join(label.split()),  # Labels that look the same in a report are the same.
+        label=" ".join(config.label.split()),  # Labels that look the same are the same.
     )
 
 
@@ -50,7 +52,12 @@ def of_run(path: Path, error: str = "") -> list[Row]:
     config = folder.read_config(path)
     metrics = folder.read_metrics(path)
     episodes = [(m["step"], m["episode_return"]) for m in metrics if "episode_return" in m]
-    row = unstarted(config, error)._replace(curve=curve(episodes, config.steps))
+    status = folder.read_status(path)
+    preset = status.get("preset")
+    preset = preset if preset in list(PRESETS) else nearest_preset(config, FIRST_PRESETS)
+    row = unstarted(config, error, preset)._replace(curve=curve(episodes, config.steps))
+    if find_rom(config.env) and status.get("is_atari") is False:  # It only has a game's name.
+        row = row._replace(env=f"{config.env} (your own)")
     if config.env == NAMELESS:  # Nothing says that two such runs had the same env.
         row = row._replace(env=f"{NAMELESS} {path.name}")
     summary = folder.read_summary(path)
@@ -61,6 +68,8 @@ def of_run(path: Path, error: str = "") -> list[Row]:
             score=summary["score"],
             seconds=summary["train_seconds"],
         )
+        if summary.get("stopped_by") == "callback":  # It is no seed of the runs that went on.
+            row = row._replace(steps=summary["steps"], curve=curve(episodes, summary["steps"] or 1))
     return [*_earlier(row, config, metrics), row]
 
 

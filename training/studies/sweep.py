@@ -7,10 +7,10 @@ from pathlib import Path
 
 from ...configs import ConfigError
 from ...configs.files import to_toml
-from .. import folder, settings
+from ..display import Display
 from ..errors import RunError, Stopped
 from ..process import StopRequests, usable_cores
-from ..progress import Display
+from ..runs import folder, settings
 from .cluster import on_ray
 from .plan import Job, Outcomes
 from .processes import in_processes

@@ -1,13 +1,11 @@
 """The files through which a sweep and its workers tell each other about a run."""
 
-import json
 from pathlib import Path
 
 from ...configs import Config
-from .. import folder
+from ..runs import folder
 
 PLANNED = "planned"  # Holds each run's config and log, and the error of each run that failed.
-STATUS = "status.json"
 
 
 def planned(root: Path, name: str, suffix: str) -> Path:
@@ -40,7 +38,5 @@ def cause_of_failure(root: Path, name: str, config: Config, otherwise: str) -> s
 
 def step_of(run: Path) -> int:
     """How far the run in this folder has come, or 0 if it has not said."""
-    try:
-        return int(json.loads((run / STATUS).read_bytes())["step"])
-    except (OSError, ValueError, LookupError, TypeError):
-        return 0
+    step = folder.read_status(run).get("step")
+    return step if isinstance(step, int) else 0

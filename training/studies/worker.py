@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ...configs import load
 from ..errors import Locked, describe
-from ..settings import FREE_ON_RESUME
+from ..runs.settings import FREE_ON_RESUME
 from .sweep_folder import planned, write_error
 
 STOPPED = 75  # The exit code of a worker that a signal stopped: EX_TEMPFAIL, or "try again".
@@ -45,7 +45,7 @@ def _train_when_unlocked(root: Path, name: str) -> None:
 
 
 def _train(root: Path, name: str) -> None:
-    from ..run import train  # The sweep's own process imports this module, and needs no torch.
+    from ..entry import train  # The sweep's own process imports this module, and needs no torch.
 
     path = planned(root, name, "toml")
     config = load(path, out=root / name)

@@ -12,7 +12,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from relive.agents import DQN, threads
-from relive.agents.encoders import make_encoder
+from relive.agents.fast.convolutions import Convolutions, can_compile
+from relive.agents.networks.encoders import make_encoder
 from relive.configs import AgentConfig, load
 from relive.training.process import torch_settings
 
@@ -30,9 +31,12 @@ def without_onednn():
 
 def both(shape, **settings):
     space = spaces.Box(0, 255, shape, np.uint8)
+    config = AgentConfig(**settings)
+    # With some seeds a unit lies within rounding of 0, and only one side's ReLU lets it through.
     with torch_settings(1, seed=0):
-        ours, plain = (make_encoder(space, AgentConfig(**settings, fused=f)) for f in (True, False))
-    plain.load_state_dict(ours.state_dict())
+        ours = make_encoder(space, config)
+    plain = copy.deepcopy(ours)
+    ours.shortcut = Convolutions(ours, config) if can_compile(ours, config) else None
     return ours, plain
 
 

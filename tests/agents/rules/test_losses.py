@@ -6,9 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from relive.agents import losses
-from relive.agents.networks import Dense
-from relive.agents.optimizers import Optimizer
+from relive.agents.networks.dense import Dense
+from relive.agents.rules import categorical, mean, quantile
 from relive.configs import AgentConfig
 
 
@@ -23,19 +22,17 @@ def value_and_gradient(function, x):
 
 
 def test_huber_clips_the_gradient_and_not_the_error():
-    result = value_and_gradient(
-        lambda q: losses.huber_loss(q, torch.zeros(4)), tensor(0, 0.5, 1, -3)
-    )
+    result = value_and_gradient(lambda q: mean.huber_loss(q, torch.zeros(4)), tensor(0, 0.5, 1, -3))
     assert result == ([0, 0.125, 0.5, 2.5], [0, 0.5, 1, -1])
 
 
 def test_the_squared_loss_has_no_half():
-    assert value_and_gradient(lambda q: losses.squared_loss(q, tensor(1)), tensor(4)) == ([9], [6])
+    assert value_and_gradient(lambda q: mean.squared_loss(q, tensor(1)), tensor(4)) == ([9], [6])
 
 
 def test_dqn_zoo_clips_weight_times_error():
     weight = tensor(0.25, 0.25, 1, 0.5, 0.5)
-    loss = lambda q: weight * losses.clipped_loss(q, torch.zeros(5), weight)  # noqa: E731
+    loss = lambda q: weight * mean.clipped_loss(q, torch.zeros(5), weight)  # noqa: E731
     assert value_and_gradient(loss, tensor(2, -8, 3, 2, 0))[1] == [0.5, -1, 1, 1, 0]
 
 
@@ -52,8 +49,8 @@ def test_dqn_zoo_clips_weight_times_error():
 )
 def test_projection_by_hand(reward, discount, expected):
     atoms = tensor(-1, 0, 1)
-    moved = losses.td_target(tensor(reward), tensor(discount), atoms[None])
-    assert losses.project(moved, tensor([0.2, 0.3, 0.5]), atoms)[0].tolist() == pytest.approx(
+    moved = reward + discount * atoms[None]
+    assert categorical.project(moved, tensor([0.2, 0.3, 0.5]), atoms)[0].tolist() == pytest.approx(
         expected
     )
 
@@ -62,13 +59,13 @@ def test_projection_against_equation_7_of_the_paper():
     rng, atoms = np.random.default_rng(0), np.linspace(-10, 10, 51)
     points, shares = rng.uniform(-12, 12, (9, 51)), rng.dirichlet(np.ones(51), 9)
     nearness = np.clip(1 - abs(points.clip(-10, 10)[:, None] - atoms[:, None]) / 0.4, 0, 1)
-    ours = losses.project(*map(torch.tensor, (points, shares, atoms)))
+    ours = categorical.project(*map(torch.tensor, (points, shares, atoms)))
     np.testing.assert_allclose(ours, (nearness * shares[:, None]).sum(2), atol=1e-12)
 
 
 def test_categorical_loss():
     logits = tensor([0, math.log(3)], [0, 1000])
-    loss = losses.categorical_loss(logits, tensor([0.5, 0.5], [0, 1]))
+    loss = categorical.cross_entropy(logits, tensor([0.5, 0.5], [0, 1]))
     assert loss.tolist() == pytest.approx([-(math.log(0.25) + math.log(0.75)) / 2, 0])
 
 
@@ -77,7 +74,7 @@ def test_quantile_loss(threshold):
     # Level 1/4 at 0 misses by +0.5 and +3; level 3/4 at 1 misses by -0.5 and +2.
     sizes = [0.125, 2.5, 0.125, 1.5] if threshold else [0.5, 3, 0.5, 2]
     by_hand = np.dot([0.25, 0.25, 0.25, 0.75], sizes) / 2
-    loss = losses.quantile_loss(tensor([0, 1]), tensor([0.5, 3]), threshold)
+    loss = quantile.quantile_loss(tensor([0, 1]), tensor([0.5, 3]), threshold)
     assert loss.item() == pytest.approx(by_hand)
 
 
@@ -91,40 +88,3 @@ def test_a_noisy_layer_equals_its_weights_with_the_noise_added(rows):
     expected = x @ weight.T + layer.bias + layer.bias_sigma * out_of
     torch.testing.assert_close(layer(x, iter([into, out_of])), expected)
     torch.testing.assert_close(layer(x), x @ layer.weight.T + layer.bias)
-
-
-def after_steps(gradients, **settings):
-    weight = torch.zeros(gradients.shape[1])
-    optimizer = Optimizer([weight], AgentConfig(learning_rate=0.1, optimizer_eps=0.01, **settings))
-    for gradient in gradients:
-        optimizer.step([gradient.clone()])
-    return weight
-
-
-def test_deepminds_rmsprop_has_eps_inside_the_root_and_no_momentum():
-    mean = square = weight = 0.0
-    for gradient in (2, -1, 0, 0):
-        mean, square = 0.95 * mean + 0.05 * gradient, 0.95 * square + 0.05 * gradient**2
-        weight -= 0.1 * gradient / math.sqrt(square - mean**2 + 0.01)
-    assert after_steps(tensor([2], [-1], [0], [0]), optimizer="rmsprop").item() == pytest.approx(
-        weight, abs=1e-6
-    )
-
-
-def test_rmsprop_survives_a_constant_gradient():
-    assert after_steps(torch.full((600, 9), 1234.567), optimizer="torch-rmsprop").isfinite().all()
-
-
-@pytest.mark.parametrize("name", ["adam", "torch-rmsprop"])
-def test_against_torchs_optimizers_with_a_norm_limit(name):
-    gradients = torch.randn(9, 5, generator=torch.Generator().manual_seed(0))
-    weight, options = torch.zeros(5), {"lr": 0.1, "eps": 0.01}
-    if name == "adam":
-        theirs = torch.optim.Adam([weight], **options)
-    else:
-        theirs = torch.optim.RMSprop([weight], alpha=0.95, centered=True, **options)
-    for gradient in gradients:
-        weight.grad = gradient.clone()
-        torch.nn.utils.clip_grad_norm_([weight], 2)
-        theirs.step()
-    torch.testing.assert_close(after_steps(gradients, optimizer=name, max_grad_norm=2), weight)

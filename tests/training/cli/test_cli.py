@@ -1,21 +1,12 @@
 from pathlib import Path
 
 import pytest
-from helpers import QUICK, TESTS, flags, summary
+from helpers import QUICK, TESTS, flags, relive, summary
 from PIL import Image
 
-from relive.training.cli import main
-from relive.training.faults import same_bytes
+from relive.training.envs.witness import same_bytes
 
 FAULTY = f"{TESTS}/envs.py:Faulty"
-
-
-def relive(capsys, *arguments):
-    try:
-        code = main(arguments)
-    except SystemExit as exit:
-        code = exit.code
-    return code, *capsys.readouterr()
 
 
 @pytest.mark.parametrize(
@@ -43,6 +34,7 @@ def relive(capsys, *arguments):
         ("presets dre", "'der'"),
     ],
 )
+@pytest.mark.draws
 def test_bad_input_gets_one_message_and_leaves_nothing(capsys, arguments, message):
     code, _, error = relive(capsys, *arguments.split())
     assert code != 0 and error.startswith("error: ") and message in error
@@ -55,6 +47,7 @@ def test_help_and_presets(capsys):
     assert "[zoo-rainbow]" in relive(capsys, "presets", "rainbow")[1]
 
 
+@pytest.mark.draws
 def test_train_eval_record_and_plot(capsys):
     runs = ["_a $x^$ b", "other"]
     for run in runs:

@@ -29,8 +29,10 @@ from helpers import (
 from relive.agents import DQN
 from relive.configs import ConfigError
 from relive.memory import ReplayMemory
-from relive.training import folder, player, train
+from relive.training import train
+from relive.training.envs import player
 from relive.training.errors import RunError
+from relive.training.runs import folder
 from relive.training.studies import scores
 
 
@@ -176,7 +178,7 @@ def test_a_run_killed_before_its_first_checkpoint_starts_again():
     ("fault", "cause"),
     [
         ("raise", r"ZeroDivisionError: the simulator broke \(.*envs.py, line"),
-        ("nan", "the loss is NaN"),
+        ("nan", "obs holds NaN"),
         ("reward", "reward must be finite"),
     ],
 )
@@ -228,7 +230,7 @@ def test_a_damaged_or_newer_checkpoint_is_named():
         with pytest.raises(RunError, match="damaged"):
             train(out="run", resume=True)
     with zipfile.ZipFile(path, "w") as archive:
-        archive.writestr("state.json", '{"version": 2}')
+        archive.writestr("state.json", '{"version": 3}')
     with pytest.raises(RunError, match="newer"):
         train(out="run", resume=True)
 

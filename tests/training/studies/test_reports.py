@@ -10,6 +10,7 @@ import scipy.stats
 
 from relive.configs import load
 from relive.configs.files import to_toml
+from relive.configs.protocols import protocol_of
 from relive.training.cli import main
 from relive.training.studies import aggregates, curves, published, report, scores, tables
 
@@ -45,7 +46,7 @@ def test_a_training_return_is_scored_at_each_published_length_that_it_has_passed
 def test_only_like_is_compared_with_like():
     def figure(**settings):
         config = load("der", **{"env": "FreewayNoFrameskip-v4", "seed": 9, "threads": 2} | settings)
-        return published.figure(published.protocol_of(config), config.env, config.steps)
+        return published.figure(protocol_of(config), config.env, config.steps)
 
     assert figure()[0] == 27.9
     for change in (
@@ -55,7 +56,7 @@ def test_only_like_is_compared_with_like():
         {"env": "ALE/Zaxxon-v5"},
     ):
         assert figure(**change) is None
-    assert published.protocol_of(load("der", n_step=3)) == "der n_step=3"
+    assert protocol_of(load("der", n_step=3)) == "der n_step=3"
     assert published.human_normalised("ALE/Pong-v5", 14.6) == 1
 
 

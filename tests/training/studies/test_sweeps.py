@@ -14,8 +14,8 @@ from helpers import QUICK, TESTS, flags, summary
 
 from relive.configs import load
 from relive.configs.files import to_toml
-from relive.training import folder
 from relive.training.cli import main
+from relive.training.runs import folder
 from relive.training.studies import plan, processes, reproduce, scores, sweep, sweep_folder, worker
 
 from .study_parts import HOLD, held_after, held_processes, row

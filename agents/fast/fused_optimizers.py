@@ -1,0 +1,66 @@
+"""The steps of optimizers.py, compiled, each as one pass over flat arrays.
+
+`state` is the weights, their means and their squares. `scale` multiplies the gradient.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from ...memory.compiled import kernel, vectorized
+from . import known
+
+F32 = np.float32
+
+
+@vectorized
+def adam(
+    state: Any, gradient: np.ndarray, scale: Any, rate: float, eps: float, step: float
+) -> None:
+    weights, means, squares = state
+    size, correction = F32(rate / (1 - 0.9**step)), F32(1 / np.sqrt(1 - 0.999**step))
+    for i in range(len(gradient)):
+        slope = gradient[i] * scale
+        mean = means[i] + F32(0.1) * (slope - means[i])
+        square = F32(0.999) * squares[i] + F32(0.001) * slope * slope
+        weights[i] -= size * mean / (np.sqrt(square) * correction + F32(eps))
+        means[i], squares[i] = mean, square
+
+
+@vectorized
+def rmsprop(
+    state: Any, gradient: np.ndarray, scale: Any,
+    rate: float, decay: float, eps: float, eps_inside_root: bool,
+) -> None:  # fmt: skip
+    weights, means, squares = state
+    inside, outside = F32(eps * eps_inside_root), F32(eps * (not eps_inside_root))
+    for i in range(len(weights)):
+        slope = gradient[i] * scale
+        mean = means[i] + F32(1 - decay) * (slope - means[i])
+        square = F32(decay) * squares[i] + F32(1 - decay) * slope * slope
+        variance = max(square - mean * mean, F32(1e-37))
+        weights[i] -= F32(rate) * slope / (np.sqrt(variance + inside) + outside)
+        means[i], squares[i] = mean, square
+
+
+def rmsprop_on_tensors(*arguments: Any) -> bool:
+    """Takes the arguments of `optimizers.rmsprop`. False if torch has to do it."""
+    if known.RMSPROP.replaced() or known.edited_source("optimizers.py"):
+        return False
+    groups = list(zip(*arguments[:4], strict=True))
+    settings = arguments[4:]
+    for group in groups:
+        # The last was made by zeros_like, so it has no gaps, and nor has one with its strides.
+        wanted = True, torch.float32, group[-1].shape, group[-1].stride()
+        if any((t.is_cpu, t.dtype, t.shape, t.stride()) != wanted for t in group):
+            return False
+    for group in groups:
+        weights, gradient, means, squares = (t.detach().numpy().ravel("K") for t in group)
+        _rmsprop_kernel((weights, means, squares), gradient, *settings)
+    return True
+
+
+@kernel
+def _rmsprop_kernel(state: Any, gradient: np.ndarray, *settings: Any) -> None:
+    rmsprop(state, gradient, F32(1), *settings)

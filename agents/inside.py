@@ -1,0 +1,63 @@
+"""What a run may know of an agent's insides. None of it is public."""
+
+from typing import Any
+
+import numpy as np
+
+from .dqn import DQN
+from .model_file import require_fit
+from .rules import Rule
+
+
+def describe_path(agent: DQN) -> str:
+    """Which code the agent's next update will run on, and why."""
+    return agent._path.describe(agent)
+
+
+def swap_generator(agent: DQN, rng: np.random.Generator) -> np.random.Generator:
+    """Let the agent draw from `rng`, and return the generator that it had."""
+    old = agent._rng
+    agent._rng = rng
+    return old
+
+
+def state_dict(agent: DQN) -> dict[str, Any]:
+    """All that the agent needs to go on learning exactly where it stopped."""
+    parameters = agent._parameters()
+    return {
+        "online": agent.online.state_dict(),
+        "target": agent.target.state_dict(),
+        "frozen": [name for name, tensor in parameters.items() if not tensor.requires_grad],
+        "optimizer": agent._optimizer.state_dict(),
+        "learning_rate": agent.learning_rate,
+        "rule": agent.rule.state_dict(),
+        # A rule that has its own `state_dict` need not list its parameters in it.
+        "rule_parameters": dict(agent.rule.named_parameters()),
+        "generator": agent._rng.bit_generator.state,
+    }
+
+
+def load_state_dict(agent: DQN, state: dict[str, Any]) -> None:
+    """The inverse of `state_dict`. What `state` lacks stays as it is."""
+    state = state_dict(agent) | state
+    require_fit(state["online"], agent.online.state_dict(), "it")
+    agent.online.load_state_dict(state["online"])
+    agent.target.load_state_dict(state["target"])
+    agent.rule.load_state_dict(state["rule"])
+    for name, parameter in agent.rule.named_parameters():
+        parameter.data.copy_(state["rule_parameters"][name])
+    parameters = agent._parameters()
+    for name, tensor in parameters.items():
+        tensor.requires_grad_(name not in state["frozen"])
+    averages = state["optimizer"]
+    if isinstance(averages, list):  # A checkpoint of version 1 lists them in order.
+        trainable = [name for name in parameters if name not in state["frozen"]]
+        averages = dict(zip(trainable, averages, strict=True))
+    agent._optimizer.load_state_dict(averages, parameters)
+    agent.learning_rate = state["learning_rate"]
+    agent._rng.bit_generator.state = state["generator"]
+
+
+def made_with(rule: Rule) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The arguments that the rule's class was called with."""
+    return vars(rule)["_made_with"]

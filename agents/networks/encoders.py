@@ -1,0 +1,113 @@
+"""From an observation to a vector of features, with an encoder for each kind of space."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import Space, spaces
+from torch import Tensor, nn
+
+from ...configs import AgentConfig
+from ...memory.nest import Nest, leaves, map_leaves
+from .images import SMALLEST_PICTURE, Image, holds_pixels, image_axes
+
+READABLE = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+
+
+def leaf_spaces(space: Space) -> Nest:
+    """The array spaces within `space`, arranged as its values are."""
+    if isinstance(space, spaces.Dict):
+        return {key: leaf_spaces(part) for key, part in space.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(map(leaf_spaces, space))
+    if not isinstance(space, READABLE):
+        raise ValueError(f"DQN cannot read a {type(space).__name__} observation. Make it a Box.")
+    return space
+
+
+def example_batch(space: Space) -> Nest:
+    """Two observations as tensors, for finding shapes."""
+
+    def example(leaf: Any) -> Tensor:
+        return torch.as_tensor(np.full((2, *leaf.shape), getattr(leaf, "start", 0), leaf.dtype))
+
+    return map_leaves(example, leaf_spaces(space))
+
+
+def make_encoder(space: Space, config: AgentConfig) -> nn.Module:
+    """The encoder that suits the space."""
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        return Joined(leaf_spaces(space), config)
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        return OneHot(space)
+    axes = image_axes(leaf_spaces(space).shape)
+    return Image(space, axes, config) if axes else Flat(space, config)
+
+
+def has_picture(space: Space) -> bool:
+    """Whether any part of the space is an image that is larger than a grid."""
+    shapes = [(leaf.shape, image_axes(leaf.shape)) for leaf in leaves(leaf_spaces(space))]
+    return any(axes and min(shape[a] for a in axes) >= SMALLEST_PICTURE for shape, axes in shapes)
+
+
+class Flat(nn.Module):
+    """The observation's own numbers, scaled if they are bytes."""
+
+    def __init__(self, space: Any, config: AgentConfig) -> None:
+        super().__init__()
+        self.width = math.prod(space.shape)
+        self.pixels = (config.pixel_offset, config.pixel_scale) if holds_pixels(space) else None
+
+    def forward(self, obs: Tensor) -> Tensor:
+        x = obs.reshape(obs.shape[0], self.width).float()
+        return (x - self.pixels[0]) / self.pixels[1] if self.pixels else x
+
+
+class OneHot(nn.Module):
+    """A one-hot vector for each discrete value, side by side."""
+
+    offsets: Tensor
+
+    def __init__(self, space: Any) -> None:
+        super().__init__()
+        sizes = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec).astype(int)
+        self.width = int(sizes.sum())
+        offsets = np.cumsum(sizes) - sizes - np.ravel(space.start).astype(int)
+        self.register_buffer("offsets", torch.as_tensor(offsets), persistent=False)
+
+    def forward(self, obs: Tensor) -> Tensor:
+        ones = obs.reshape(obs.shape[0], len(self.offsets)).long() + self.offsets
+        zeros = obs.new_zeros((obs.shape[0], self.width), dtype=torch.float32)
+        return zeros.scatter(1, ones, 1.0)
+
+
+class Joined(nn.Module):
+    """The features of each part of a Dict or a Tuple, side by side."""
+
+    def __init__(self, parts: Nest, config: AgentConfig) -> None:
+        super().__init__()
+        self._spaces = parts
+        self.parts = nn.ModuleList(make_encoder(space, config) for space in leaves(parts))
+
+    def forward(self, obs: Nest) -> Tensor:
+        in_order = map_leaves(lambda _, leaf: leaf, self._spaces, obs)  # By key, in our order.
+        pairs = zip(self.parts, leaves(in_order), strict=True)
+        return torch.cat([encoder(part) for encoder, part in pairs], dim=1)
+
+
+class Custom(nn.Module):
+    """A user's encoder. It gets discrete parts as int64, and all others as unscaled float32."""
+
+    def __init__(self, module: nn.Module, space: Space) -> None:
+        super().__init__()
+        self.module = module
+        self._spaces = leaf_spaces(space)
+
+    def forward(self, obs: Nest) -> Tensor:
+        return self.module(map_leaves(_as_input, self._spaces, obs)).flatten(1)
+
+
+def _as_input(space: Space, leaf: Tensor) -> Tensor:
+    is_discrete = isinstance(space, spaces.Discrete | spaces.MultiDiscrete)
+    return leaf.long() if is_discrete else leaf.float()

@@ -1,0 +1,117 @@
+"""The encoder for pictures and grids."""
+
+import math
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from gymnasium import spaces
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from ...configs import AgentConfig
+
+Layers = tuple[tuple[int, int, int], ...]  # Channels, kernel and stride of each convolution.
+Pads = tuple[int, ...]  # Left, right, top, bottom.
+
+NATURE_CNN = ((32, 8, 4), (64, 4, 2), (64, 3, 1))  # Mnih et al. 2015.
+GRID_CNN = ((16, 3, 1),)  # MinAtar's (Young and Tian 2019).
+SMALLEST_GRID = 5
+SMALLEST_PICTURE = 36
+MOST_FEATURES = 8192
+
+
+def image_axes(shape: tuple[int, ...]) -> tuple[int, int] | None:
+    """The axes of height and width, if this is a picture or a grid. All others are channels."""
+    n = len(shape)
+    if n < 3:
+        return (0, 1) if n == 2 and min(shape) >= SMALLEST_PICTURE else None
+    a, b, c = shape[-3:]
+    channels_last = a == b if b in (a, c) else c < a
+    axes = (n - 3, n - 2) if channels_last else (n - 2, n - 1)
+    return axes if min(shape[axis] for axis in axes) >= SMALLEST_GRID else None
+
+
+def holds_pixels(space: Any) -> bool:
+    """Whether the space's values run from 0 to 255."""
+    return isinstance(space, spaces.Box) and space.low.min() == 0 and space.high.max() == 255
+
+
+class Image(nn.Module):
+    """Convolutions with ReLUs. Channels lie last in memory, which processors run faster."""
+
+    def __init__(self, space: Any, axes: tuple[int, int], config: AgentConfig) -> None:
+        super().__init__()
+        self.size = (space.shape[axes[0]], space.shape[axes[1]])
+        channel_axes = [axis for axis in range(len(space.shape)) if axis not in axes]
+        self.axis_order = (0, *(axis + 1 for axis in (*axes, *channel_axes)))
+        self.channels = math.prod(space.shape[axis] for axis in channel_axes)
+        self.layers, self.pads = _convolutions(self.channels, self.size, config)
+        self.is_picture = holds_pixels(space) and min(self.size) >= SMALLEST_PICTURE
+        # Bytes in a small grid may be pixels, or codes such as MiniGrid's 0 to 10. Both fit a log.
+        self.takes_log = holds_pixels(space) and not self.is_picture
+        self.uses_bfloat16 = config.bfloat16
+        self._config = config
+        # A faster equal of `convolve`, which returns None when it steps aside.
+        self.shortcut: Callable[[Image, Tensor], Tensor | None] | None = None
+
+    def forward(self, obs: Tensor) -> Tensor:
+        """From observations to features of shape (rows, features)."""
+        image = obs.permute(self.axis_order).reshape(-1, *self.size, self.channels)
+        features = self.shortcut(self, image) if self.shortcut else None
+        return self.convolve(image) if features is None else features
+
+    def convolve(self, image: Tensor) -> Tensor:
+        """From (rows, height, width, channels) to (rows, features)."""
+        x = self._scaled(image).permute(0, 3, 1, 2)
+        with torch.autocast(x.device.type, torch.bfloat16) if self.uses_bfloat16 else nullcontext():
+            for layer, (left, right, top, bottom) in zip(self.layers, self.pads, strict=True):
+                if (left, top) != (right, bottom):  # Conv2d itself pads both ends alike.
+                    x = F.pad(x, (0, right - left, 0, bottom - top))
+                x = layer(x).relu()
+        return x.permute(0, 2, 3, 1).flatten(1).float()
+
+    def _scaled(self, image: Tensor) -> Tensor:
+        x = image.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+        if self.is_picture:
+            return x.sub_(self._config.pixel_offset).mul_(1 / self._config.pixel_scale)
+        return x.log1p() if self.takes_log else x
+
+
+def _convolutions(
+    channels: int, size: tuple[int, ...], config: AgentConfig
+) -> tuple[nn.ModuleList, list[Pads]]:
+    """The layers, and all the padding of each."""
+    layers = nn.ModuleList()
+    all_pads: list[Pads] = []
+    for width, kernel, stride in config.convolutions or default_convolutions(size):
+        pads = [same_padding(side, kernel, stride) * config.same_padding for side in size]
+        if min(size) + min(pads) < kernel:
+            raise ValueError(
+                f"a kernel of {kernel} does not fit in {size}. Use fewer convolutions."
+            )
+        size = tuple((s + pad - kernel) // stride + 1 for s, pad in zip(size, pads, strict=True))
+        top = pads[0] // 2
+        left = pads[1] // 2
+        layers.append(nn.Conv2d(channels, width, kernel, stride, (top, left), dtype=torch.float32))
+        all_pads.append((left, pads[1] - left, top, pads[0] - top))
+        channels = width
+    return layers.to(memory_format=torch.channels_last), all_pads  # type: ignore[call-overload]
+
+
+def same_padding(side: int, kernel: int, stride: int) -> int:
+    """The padding, on both ends together, that leaves ceil(side / stride) outputs."""
+    return max(0, (math.ceil(side / stride) - 1) * stride + kernel - side)
+
+
+def default_convolutions(size: tuple[int, ...]) -> Layers:
+    """The usual ones, and then as many halvings as a large image needs."""
+    layers: Layers = NATURE_CNN if min(size) >= SMALLEST_PICTURE else GRID_CNN
+    while True:
+        sides = size
+        for _, kernel, stride in layers:
+            sides = tuple((side - kernel) // stride + 1 for side in sides)
+        if layers[-1][0] * math.prod(sides) <= MOST_FEATURES or min(sides) < 3:
+            return layers
+        layers = (*layers, (64, 3, 2))

@@ -1,0 +1,138 @@
+"""The Q-network: an encoder, dense layers, and outputs for each action."""
+
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from itertools import pairwise
+
+import numpy as np
+import torch
+from gymnasium import Space
+from torch import Tensor, nn
+
+from ...configs import AgentConfig
+from ...memory import checks
+from ...memory.nest import Nest
+from .dense import Dense, Noise
+from .encoders import Custom, example_batch, make_encoder
+
+# A weight takes four bytes in each network, in the gradient and in the optimizer's two averages.
+BYTES_PER_WEIGHT = 20
+
+
+class QNetwork(nn.Module):
+    """Gives outputs of shape (rows, actions), or (rows, actions, atoms) for a distribution."""
+
+    atoms: Tensor | None
+
+    def __init__(
+        self, space: Space, actions: int, config: AgentConfig, encoder: nn.Module | None = None
+    ) -> None:
+        super().__init__()
+        self.encoder = make_encoder(space, config) if encoder is None else Custom(encoder, space)
+        self._config = config
+        self._per_action = () if config.distribution == "none" else (config.atoms,)
+        per_action = math.prod(self._per_action)
+        widths = (_feature_count(self.encoder, space), *config.hidden)
+        _require_room((*widths, actions * per_action), config)
+        split = max(0, len(widths) - 2)  # Each dueling stream has a last hidden layer of its own.
+        self.trunk = _layers(widths[: split + 1], config)
+        self.advantage = _layers(widths[split:], config, actions * per_action)
+        self.value = _layers(widths[split:], config, per_action) if config.dueling else None
+        self.register_buffer("atoms", _atoms(config), persistent=False)
+        dense = [module for module in self.modules() if isinstance(module, Dense)]
+        self.noise_sizes = [size for layer in dense for size in layer.noise_sizes]
+        if config.init == "xavier":
+            _xavier(dense if encoder is not None else self.modules())
+
+    def forward(self, obs: Nest, noise: Tensor | None = None) -> Tensor:
+        """`noise` comes from `draw_noise`. Without it, noisy layers use their mean weights."""
+        x = self.encoder(obs)
+        scale = self._config.encoder_grad_scale
+        if scale != 1 and x.requires_grad:
+            x.register_hook(lambda gradient: gradient * scale)
+        draws = None if noise is None else iter(noise.split(self.noise_sizes))
+        x = _through(self.trunk, x, draws)
+        advantage = self._by_action(_through(self.advantage, x, draws))
+        if self.value is None:
+            return advantage
+        value = self._by_action(_through(self.value, x, draws))
+        return advantage + (value - advantage.mean(dim=1, keepdim=True))  # Wang et al. 2016.
+
+    def _by_action(self, outputs: Tensor) -> Tensor:
+        return outputs.unflatten(1, (-1, *self._per_action)) if self._per_action else outputs
+
+    def values(self, outputs: Tensor) -> Tensor:
+        """The Q-values, of shape (rows, actions): for a distribution, its mean."""
+        if self.atoms is not None:
+            return outputs.softmax(dim=2) @ self.atoms
+        if self._config.distribution == "quantile":
+            return outputs.mean(dim=2)
+        return outputs
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        """All that the target network copies."""
+        return [*self.parameters(), *self.buffers()]
+
+    def training_mode(self) -> AbstractContextManager:
+        """Turns on dropout and the like, which only a user's encoder can have."""
+        return _training(self.encoder) if isinstance(self.encoder, Custom) else nullcontext()
+
+    def draw_noise(self, rng: np.random.Generator) -> np.ndarray:
+        """The noise of all layers for one pass."""
+        normal = rng.standard_normal(sum(self.noise_sizes), np.float32)
+        while self._config.noise_truncated and (outside := abs(normal) > 2).any():
+            normal[outside] = rng.standard_normal(outside.sum(), np.float32)
+        return np.copysign(np.sqrt(abs(normal)), normal)
+
+
+@contextmanager
+def _training(module: nn.Module) -> Iterator[None]:
+    module.train()
+    try:
+        yield
+    finally:
+        module.eval()
+
+
+def _require_room(widths: tuple[int, ...], config: AgentConfig) -> None:
+    weights = sum(inputs * outputs for inputs, outputs in pairwise(widths))
+    needed = weights * BYTES_PER_WEIGHT * (2 if config.noisy else 1)
+    if needed > 2**28 and needed > checks.free_ram():
+        raise MemoryError(
+            f"with hidden = {list(config.hidden)} the network has {weights:,} weights, and "
+            f"training it needs {checks.in_units(needed)} of RAM. Only "
+            f"{checks.in_units(checks.free_ram())} is free. Make the hidden layers narrower."
+        )
+
+
+def _layers(widths: tuple[int, ...], config: AgentConfig, outputs: int = 0) -> nn.ModuleList:
+    layers = [Dense(inputs, units, config) for inputs, units in pairwise(widths)]
+    if outputs:
+        layers.append(Dense(widths[-1], outputs, config, 1 if config.shared_bias else outputs))
+    return nn.ModuleList(layers)
+
+
+def _through(layers: nn.ModuleList, x: Tensor, noise: Noise) -> Tensor:
+    for layer in layers:
+        x = layer(x) if noise is None else layer(x, noise)
+    return x
+
+
+def _atoms(config: AgentConfig) -> Tensor | None:
+    if config.distribution != "categorical":
+        return None
+    return torch.linspace(config.value_min, config.value_max, config.atoms, dtype=torch.float32)
+
+
+@torch.no_grad()
+def _feature_count(encoder: nn.Module, space: Space) -> int:
+    return encoder.eval()(example_batch(space)).shape[1]
+
+
+def _xavier(modules: Iterable[nn.Module]) -> None:
+    for module in modules:
+        if isinstance(module, Dense | nn.Conv2d):
+            nn.init.xavier_uniform_(module.weight)
+            nn.init.zeros_(module.bias)  # type: ignore[arg-type]

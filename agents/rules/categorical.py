@@ -1,0 +1,46 @@
+"""C51 (Bellemare et al. 2017, "A distributional perspective on reinforcement learning")."""
+
+import torch
+from torch import Tensor
+
+from ..inputs import Transitions
+from .base import Rule
+from .bootstrap import next_outputs, of_action
+from .q_function import QFunction
+
+LARGEST_PRIORITY = 100.0  # dqn_zoo's cap on a cross-entropy that is used as a priority.
+
+
+class Categorical(Rule):
+    """Learns the probability of each of some fixed returns, the atoms (Algorithm 1)."""
+
+    def __init__(self, double: bool = False) -> None:
+        self.double_q = double
+
+    def loss(
+        self, online: QFunction, target: QFunction, batch: Transitions
+    ) -> tuple[Tensor, Tensor]:
+        """The error is the loss itself."""
+        next_probabilities = next_outputs(online, target, batch, self.double_q).softmax(dim=1)
+        moved_atoms = batch.reward[:, None] + batch.discount[:, None] * online.atoms
+        goal = project(moved_atoms, next_probabilities, online.atoms)
+        logits = of_action(online.outputs(batch.obs), batch.action)
+        losses = cross_entropy(logits, goal)
+        return losses, losses.detach().clamp(max=LARGEST_PRIORITY)
+
+
+def project(points: Tensor, probabilities: Tensor, atoms: Tensor) -> Tensor:
+    """Share the probability at each point between its two nearest atoms (equation 7).
+
+    `points`, `probabilities` and the result have shape (rows, atoms). It is a matrix product,
+    because a GPU would add scattered shares in another order each time.
+    """
+    last = len(atoms) - 1
+    position = ((points - atoms[0]) / (atoms[-1] - atoms[0]) * last).clamp(0, last)
+    distance = (position[:, :, None] - torch.arange(len(atoms), device=atoms.device)).abs_()
+    return (probabilities[:, None] @ (1 - distance).relu_()).squeeze(1)
+
+
+def cross_entropy(logits: Tensor, goal: Tensor) -> Tensor:
+    """From logits and the probabilities that they should give, to a loss for each row."""
+    return -(goal * logits.log_softmax(dim=1)).sum(dim=1)

@@ -1,0 +1,47 @@
+"""A network as a rule sees it."""
+
+import torch
+from torch import Tensor
+
+from ...memory.nest import Nest
+from ..networks import QNetwork
+
+
+class QFunction:
+    """Call it on observations for their Q-values, of shape (rows, actions).
+
+    It takes care of noisy layers and of training mode, so that a rule need not.
+
+    Attributes:
+        network: The torch module itself.
+    """
+
+    def __init__(
+        self, network: QNetwork, noise: Tensor | None, learning_noise: Tensor | None, learns: bool
+    ) -> None:
+        self.network = network
+        self._noise = noise
+        self._learning_noise = learning_noise
+        self._learns = learns
+
+    def __call__(self, obs: Nest) -> Tensor:
+        return self.values(self.outputs(obs))
+
+    def outputs(self, obs: Nest) -> Tensor:
+        """The last layer: Q-values, or logits or quantiles of shape (rows, actions, atoms)."""
+        if self._learns and torch.is_grad_enabled():
+            with self.network.training_mode():
+                return self.network(obs, self._learning_noise)
+        with torch.no_grad():
+            return self.network(obs, self._noise)
+
+    def values(self, outputs: Tensor) -> Tensor:
+        """The Q-values that `outputs` stand for."""
+        return self.network.values(outputs)
+
+    @property
+    def atoms(self) -> Tensor:
+        """The returns to which a categorical head gives probabilities, of shape (atoms,)."""
+        if self.network.atoms is None:
+            raise ValueError('this rule needs a head with atoms. Set distribution = "categorical".')
+        return self.network.atoms

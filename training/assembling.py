@@ -1,0 +1,189 @@
+"""Putting a run together from its config and from the objects that `train` was given."""
+
+import dataclasses
+import warnings
+import weakref
+from contextlib import ExitStack
+from typing import Any
+
+import gymnasium as gym
+import torch
+from torch import nn
+
+from ..agents import DQN, Rule, model_file
+from ..agents.networks.encoders import Custom, has_picture
+from ..configs import Config
+from ..memory import Prioritized, ReplayMemory
+from . import env_setup, importing, naming
+from .callbacks import Callback
+from .envs import building, sharing
+from .envs.player import first_seeds
+from .envs.recipe import Recipe
+from .envs.replaying import ReplayablePlayer
+from .errors import RunError
+from .evaluation import Examiner, scored_config
+from .importing import NAMELESS
+from .preloading import preload
+from .process import torch_settings, usable_cores
+from .randomness import AGENT, ENVS, EVALUATION, MEMORY, generator, seed_of
+from .run import Run
+from .runs import models
+
+MOST_THREADS = 8  # A batch of 32 images has no work for more.
+_trained = weakref.WeakValueDictionary[int, torch.Tensor]()  # Users' parameters, by their ids.
+
+
+@dataclasses.dataclass(frozen=True)
+class Given:
+    """The objects from Python that stand in for the names in a config."""
+
+    env: Any = None
+    eval_env: Any = None
+    network: Any = None
+    rule: Rule | None = None
+    callbacks: list[Any] | None = None
+
+
+def new_memory(config: Config) -> ReplayMemory:
+    """The empty memory of a run."""
+    return ReplayMemory(
+        config.capacity,
+        n_step=config.n_step,
+        gamma=config.gamma,
+        prioritized=config.prioritized and Prioritized(config.alpha, config.beta),
+        seed=seed_of(config, MEMORY),
+    )
+
+
+def new_run(config: Config, given: Given, memory: ReplayMemory, stack: ExitStack) -> Run:
+    """A run that is yet to be started or restored. `stack` closes its env and resets torch."""
+    threads = config.threads or min(MOST_THREADS, usable_cores())
+    rng = generator(config, ENVS)
+    recipe = _training_recipe(dataclasses.replace(config, threads=threads), given)
+    env = building.make_captured(recipe, memory, first_seeds(rng, config.num_envs))
+    stack.callback(env.close)
+    agent = DQN(
+        env.single_observation_space,
+        env.single_action_space,
+        config,
+        seed=seed_of(config, AGENT),
+        device=config.device,
+        network=importing.find_network(config.network) if given.network is None else given.network,
+        rule=_named_rule(config) if given.rule is None else given.rule,
+    )
+    if not (config.threads or has_picture(agent.observation_space)):
+        threads = 1
+    config = dataclasses.replace(config, threads=threads)
+    stack.enter_context(torch_settings(threads, config.seed))
+    return Run(config, agent, memory, ReplayablePlayer(env, rng, config.mask_key))
+
+
+def _training_recipe(config: Config, given: Given) -> Recipe:
+    needs_copies = config.num_envs > 1 or config.async_envs
+    if isinstance(given.env, gym.Env) and needs_copies:
+        return Recipe(config, sharing.copier(given.env))
+    return Recipe(config, given.env)
+
+
+def _named_rule(config: Config) -> Rule | None:
+    if not config.rule:
+        return None
+    with torch.random.fork_rng(devices=[]):  # The rule may draw weights of its own.
+        torch.default_generator.manual_seed(config.seed)
+        rule = importing.make(config.rule, "rule")
+    if not isinstance(rule, Rule):
+        raise RunError(f"{importing.name_in(config.rule)} must be a subclass of relive.agents.Rule")
+    return rule
+
+
+def start(run: Run) -> None:
+    """Give a new run its first weights, episodes and transitions."""
+    config = run.config
+    if config.network == NAMELESS:  # Only now is there a module to tell it from others by.
+        encoder: Any = run.agent.online.encoder
+        run.config = dataclasses.replace(config, network=naming.name_of_network(encoder.module))
+    if config.init_from:
+        _initialize_from(run, config.init_from)
+    run.player.start()
+    if config.preload:
+        preload(run.player.env, config)
+
+
+def _initialize_from(run: Run, source: str) -> None:
+    try:
+        weights, setup = models.weights_in(source)
+        model_file.give_weights(weights, run.agent, source)
+    except (ValueError, FileNotFoundError) as error:
+        raise RunError(f"cannot start from init_from: {error}") from None
+    if "statistics" in setup:
+        run.player.statistics.adopt(setup["statistics"])
+
+
+def watch_for_reuse(run: Run, stack: ExitStack, is_new: bool) -> None:
+    """A user's network and rule are trained in place, so a second run does not start afresh."""
+    encoder = run.agent.online.encoder
+    modules: dict[str, nn.Module] = {"rule": run.agent.rule}
+    if isinstance(encoder, Custom):
+        modules["network"] = encoder
+    learning = {name: [p for p in m.parameters() if p.requires_grad] for name, m in modules.items()}
+    for name, parameters in learning.items():
+        if is_new and any(id(parameter) in _trained for parameter in parameters):
+            warnings.warn(
+                f"An earlier run has already trained this {name} in place. This run starts from "
+                f"those weights, and changes the earlier run's agent too. For separate runs, give "
+                f"each a new {name} or a copy.deepcopy of an untrained one.",
+                stacklevel=1,
+            )
+
+    @stack.callback
+    def remember() -> None:
+        if run.counters.updates:
+            _trained.update({id(p): p for parameters in learning.values() for p in parameters})
+
+
+def users_callbacks(config: Config, given: Given) -> list[Callback]:
+    """Those from Python, and those that the config names."""
+    callbacks = []
+    for number, entry in enumerate(config.callbacks):
+        name = importing.name_in(entry)
+        if not name.startswith(NAMELESS):
+            callbacks.append(importing.make(entry, "callback"))
+            if not isinstance(callbacks[-1], Callback):
+                raise RunError(f"{name} must be a subclass of relive.training.Callback")
+        elif given.callbacks:
+            callbacks.append(given.callbacks[number])
+        else:
+            warnings.warn(
+                f"The callback {name.removeprefix(NAMELESS).strip()} came from Python, so this run "
+                "goes without it. To keep it, pass it again as train(callbacks=[...]).",
+                stacklevel=1,
+            )
+    return callbacks
+
+
+def new_examiner(run: Run, given: Given) -> Examiner:
+    """Whatever would keep the run from being scored is found here, before any training."""
+    config = scored_config(run.config)
+    if config.eval_env:
+        recipe = Recipe(config, given.eval_env)
+    else:
+        recipe = dataclasses.replace(_training_recipe(run.config, given), config=config)
+    if not (config.eval_episodes or config.validate_every):
+        return Examiner(recipe)
+    if config.eval_env or config.eval_env_kwargs:
+        env_setup.record(run)
+        with Examiner(recipe).player(run.agent, generator(config, EVALUATION), 1):
+            return Examiner(recipe)
+    return Examiner(recipe, run.player if _is_the_only_copy(run, recipe) else None)
+
+
+def _is_the_only_copy(run: Run, recipe: Recipe) -> bool:
+    if run.config.num_envs > 1 or recipe.is_atari:
+        return False
+    if run.config.eval_envs == 1 or run.config.async_envs:
+        return run.config.eval_envs == 1
+    try:
+        building.another_copy(recipe, run.player.env.unwrapped.envs[0]).close()
+    except sharing.SharedEnv:
+        return True
+    return False

@@ -1,0 +1,72 @@
+"""What a run prints while it trains."""
+
+from typing import Any
+
+from ...agents.inside import describe_path
+from .. import schedules
+from ..display import Display
+from ..envs.building import ATARI_SETTINGS
+from ..run import Run
+from .base import Callback
+
+
+class Progress(Callback):
+    """An introduction, a bar or lines, and a word whenever the agent changes its path."""
+
+    def __init__(self) -> None:
+        self._display: Any = None
+        self._path = ""
+
+    def on_start(self, run: Run) -> None:
+        print("\n".join(_introduction(run)), flush=True)
+        self._display = Display(run.config.steps, run.step, quiet=False)
+        self._report_path(run)
+
+    def on_log(self, run: Run, line: dict[str, Any]) -> None:
+        self._display.note(line)
+        if "updates" in line:
+            self._report_path(run)
+
+    def on_step(self, run: Run) -> None:
+        if self._display.is_due or run.is_over:
+            self._display.show_training(run.step, schedules.epsilon(run.config, run.step))
+
+    def while_playing(self, run: Run, finished: int) -> None:
+        """Show that an evaluation is under way."""
+        if self._display.is_due:
+            self._display.show(run.step, f"evaluating: {finished} episodes done")
+
+    def on_end(self, run: Run) -> None:
+        self._report_path(run)
+        self._display.finish(run.step)
+
+    def _report_path(self, run: Run) -> None:
+        path = describe_path(run.agent)
+        if path != self._path:
+            start = f"By step {run.step:,}, learning has moved to" if self._path else "Learning by"
+            print(f"{start} {path}.", flush=True)
+            self._path = path
+
+    def close(self) -> None:
+        """Take the bar down."""
+        if self._display:
+            self._display.close()
+
+
+def _introduction(run: Run) -> list[str]:
+    config = run.config
+    weights = sum(parameter.numel() for parameter in run.agent.online.parameters())
+    start = f"Resuming at step {run.step:,}" if run.step else "Training"
+    lines = [
+        f"{start} in {run.folder}: {config.env}, seed {config.seed}, {weights:,} weights, "
+        f"envs {config.num_envs}, device {run.agent.device}, threads {config.threads}"
+    ]
+    if run.player.is_atari:
+        named = (f"{name} {getattr(config, name)}".lower() for name in ATARI_SETTINGS)
+        lines.append(f"Atari: {', '.join(named)}")
+    elif wrappers := run.player.env.unwrapped.get_attr("reward_wrappers")[0]:
+        lines.append(
+            f"The agent learns from the rewards of {', '.join(wrappers)}. "
+            "Returns and scores are the env's own, without them."
+        )
+    return lines

@@ -1,0 +1,108 @@
+"""Scoring the agent as it trains, keeping the best one, and stopping when it is good enough."""
+
+import math
+import statistics
+from typing import Any
+
+from ...configs import Config
+from .. import env_setup
+from ..envs.player import Episode
+from ..evaluation import Examiner, count_cuts, info_means
+from ..randomness import VALIDATION, generator
+from ..run import Run
+from ..schedules import times_due
+from .base import Callback
+
+RECENT_EPISODES = 10
+STATE = (
+    "validated_at",
+    "recent_returns",
+    "best_return",
+    "best_step",
+    "best_weights",
+    "best_statistics",
+)
+
+
+class Validation(Callback):
+    """Plays some episodes every `validate_every` steps."""
+
+    def __init__(self, examiner: Examiner) -> None:
+        self._examiner = examiner
+        self.validated_at = 0
+        self.recent_returns: list[float] = []
+        self.best_return: float | None = None
+        self.best_step: int | None = None
+        self.best_weights: dict[str, Any] = {}
+        self.best_statistics: Any = None
+
+    def on_start(self, run: Run) -> None:
+        self.on_step(run)  # The run may have been stopped in the middle of a validation.
+        self._stop_if_solved(run)
+
+    def on_episode(self, run: Run, episode: Episode) -> None:
+        self.recent_returns = [*self.recent_returns, episode.total_reward][-RECENT_EPISODES:]
+
+    def on_step(self, run: Run) -> None:
+        if not self._is_due(run):
+            return
+        score, episodes = self._validate(run)
+        line: dict[str, Any] = {"validation_return": score}
+        for key, mean in info_means(episodes, run.config.log_info).items():
+            line[f"validation_{key}"] = mean
+        if cut := count_cuts(episodes):
+            line["validation_cut_episodes"] = cut
+        run.record(line)
+        self._stop_if_solved(run)
+        run.notify("on_validation", score)
+
+    def _is_due(self, run: Run) -> bool:
+        config = run.config
+        since = max(self.validated_at, config.validation_starts - 1)
+        if not times_due(config.validate_every, since, run.step) or run.callback_error:
+            return False
+        is_unconditional = config.validate_above == Config.validate_above
+        recent = statistics.fmean(self.recent_returns or [-math.inf])
+        return is_unconditional or recent >= config.validate_above
+
+    def _validate(self, run: Run) -> tuple[float, list[Episode]]:
+        """Score the agent, and keep its weights if no earlier score was better."""
+        config = run.config
+        env_setup.record(run)
+        episodes = self._examiner.play(
+            run.agent,
+            generator(config, VALIDATION, run.step),
+            episodes=math.inf if config.validation_steps else config.validation_episodes,
+            steps=config.validation_steps or math.inf,
+        )
+        score = statistics.fmean(episode.total_reward for episode in episodes)
+        self.validated_at = run.step
+        if config.score == "best" and (self.best_return is None or score >= self.best_return):
+            self.best_return = score
+            self.best_step = run.step
+            weights = run.agent.online.state_dict()
+            self.best_weights = {name: tensor.clone() for name, tensor in weights.items()}
+            self.best_statistics = run.agent.env_setup["statistics"]
+        return score, episodes
+
+    def _stop_if_solved(self, run: Run) -> None:
+        best = -math.inf if self.best_return is None else self.best_return
+        if run.config.stop_early and best >= run.config.stop_return:
+            run.stopped_by = "validation"
+
+    def go_back_to_best(self, run: Run) -> None:
+        """Give the agent the best weights, once the last ones have had their turn too."""
+        if not self.best_weights:
+            return
+        if self.validated_at < run.step:
+            self._validate(run)
+        run.agent.online.load_state_dict(self.best_weights)
+        run.agent.target.load_state_dict(self.best_weights)
+        if self.best_statistics is not None:
+            run.agent.env_setup["statistics"] = self.best_statistics
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in STATE}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        vars(self).update({name: state[name] for name in STATE})

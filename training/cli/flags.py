@@ -1,0 +1,74 @@
+"""A flag for every setting. Its value is written as in a TOML file, and checked in the same way."""
+
+import argparse
+import dataclasses
+import tomllib
+from typing import Any, Literal, get_args, get_origin
+
+from ...configs.schema import FIELDS, GROUPS, AgentConfig
+from ...configs.values import ConfigError
+
+
+def add_settings(parser: argparse.ArgumentParser, without: tuple[str, ...] = ()) -> None:
+    """A flag for each setting, in the groups of the schema."""
+    for kind in GROUPS:
+        group = parser.add_argument_group(kind.__doc__)
+        names = [field.name for field in dataclasses.fields(kind)]
+        for name in names + ["network", "rule"] * (kind is AgentConfig):
+            if name not in without:
+                add_setting(group, name)
+
+
+def add_setting(group: Any, name: str, about: str = "") -> None:
+    """One setting's flag. `about` replaces its help line."""
+    field = FIELDS[name]
+    options: dict[str, Any] = {"default": argparse.SUPPRESS}
+    if field.type is bool:
+        options["action"] = argparse.BooleanOptionalAction
+    elif get_origin(field.type) is Literal:
+        options["metavar"] = "|".join(get_args(field.type))
+    else:
+        names: dict[Any, str] = {int: "N", float: "X", str: "TEXT", dict: "TABLE", Any: "NAME"}
+        options["metavar"] = names.get(field.type, "LIST")
+    about = (about or field.metadata["help"]).replace("%", "%%")
+    group.add_argument("--" + name.replace("_", "-"), help=about, **options)
+
+
+def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The settings whose flags were given."""
+    return {key: parse(key, value) for key, value in vars(arguments).items() if key in FIELDS}
+
+
+def parse(key: str, text: Any) -> Any:
+    """A flag's text as a value for its setting."""
+    kind = FIELDS[key].type
+    if not isinstance(text, str) or kind is str or get_origin(kind) is Literal:
+        return text
+    try:
+        return tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:
+        pass
+    is_bare = not text.startswith(("[", "{"))  # Names need no quotes.
+    if is_bare and kind is Any:
+        return text
+    if is_bare and kind in (tuple[str, ...], tuple[Any, ...]):
+        return [word.strip() for word in text.split(",") if word.strip()]
+    try:
+        return float(text)  # Such as .5, which TOML does not allow.
+    except ValueError:
+        example = (
+            "a number" if kind in (int, float) else "TOML, such as '[64, 64]' or '{a = \"b\"}'"
+        )
+        raise ConfigError(f"--{key.replace('_', '-')} takes {example}, not {text!r}") from None
+
+
+def parse_list(text: str) -> tuple[str, Any]:
+    """`n_step=[1, 3]`, or without the brackets."""
+    key, _, values = text.partition("=")
+    key = key.strip().replace("-", "_")
+    values = values.strip()
+    try:
+        return key, tomllib.loads(f"v = {values if values[:1] == '[' else f'[{values}]'}")["v"]
+    except tomllib.TOMLDecodeError:
+        words = values.strip("[]").replace(" ", "").split(",")  # They need no quotes.
+        return key, [parse(key, word) if key in FIELDS else word for word in words]

@@ -1,0 +1,25 @@
+"""The argument parser of every command."""
+
+import argparse
+from typing import Any, NoReturn
+
+from ...configs.values import nearest
+
+
+class Parser(argparse.ArgumentParser):
+    """Says what is wrong in one line, without the page of usage."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(allow_abbrev=False, **options)
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        arguments, unknown = super().parse_known_args(args, namespace)
+        if unknown and unknown[0].startswith("--"):
+            flag = unknown[0].partition("=")[0]
+            self.error(
+                f"{flag} is no flag. Did you mean {nearest(flag, self._option_string_actions)}?"
+            )
+        return arguments, unknown
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"error: {message}\nSee `{self.prog} --help`.\n")

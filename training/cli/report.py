@@ -1,0 +1,19 @@
+"""`relive report`."""
+
+import argparse
+from pathlib import Path
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """The command's own arguments."""
+    parser.add_argument("source", metavar="DIR", type=Path, help="of runs; or a table of scores")
+    parser.add_argument("--out", metavar="DIR", type=Path, help="by default the same folder")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    """Write one page that sets the scores of runs beside the published ones."""
+    from ..studies import report, scores
+
+    source = arguments.source
+    rows = scores.read_table(source) if source.is_file() else scores.collect(source)
+    report.write(rows, arguments.out or (source.parent if source.is_file() else source))

@@ -1,0 +1,56 @@
+"""What an agent remembers of how its env was prepared, and preparing another env in that way."""
+
+import re
+from typing import Any
+
+from ..agents import DQN
+from ..configs import Config
+from ..configs.files import as_written
+from .envs.building import ATARI_SETTINGS
+from .envs.recipe import Recipe
+from .errors import RunError
+from .run import Run
+
+SETTINGS = ("wrappers", "max_episode_steps", "eval_max_steps", "eval_always_cut")
+GYMNASIUMS_OWN = re.compile(r"gymnasium\.wrappers:\w+")
+
+
+class OwnSetup(dict):
+    """A setup that a run in this process recorded. One from a file is a plain dict."""
+
+
+def record(run: Run) -> None:
+    """Bring the agent's `env_setup` up to date."""
+    written = as_written(run.config)
+    names = (*SETTINGS, *ATARI_SETTINGS) if run.player.is_atari else SETTINGS
+    run.agent.env_setup = OwnSetup(
+        settings={name: written[name] for name in names},
+        statistics=run.player.statistics.current(),
+    )
+
+
+def settings_of(agent: DQN) -> dict[str, Any]:
+    """The settings with which an env suits the agent."""
+    recorded = agent.env_setup.get("settings", {})
+    settings = {name: recorded[name] for name in (*SETTINGS, *ATARI_SETTINGS) if name in recorded}
+    shape = agent.observation_space.shape or ()
+    # An Atari game stacks its own frames. Any other env's stack follows from the shapes.
+    depth = shape[0] if shape[1:] == (84, 84) else 1
+    return {"frame_stack": depth, "mask_key": agent.config.mask_key} | settings
+
+
+def recipe_for(agent: DQN, config: Config, given: Any) -> Recipe:
+    """An env with those of the agent's wrappers that it does not have already."""
+    is_trusted = isinstance(agent.env_setup, OwnSetup)
+
+    def wants_wrapper(name: str, layers: list[Any]) -> bool:
+        if name.rpartition(":")[2] in [type(layer).__name__ for layer in layers]:
+            return False
+        if not (is_trusted or GYMNASIUMS_OWN.fullmatch(name)):
+            raise RunError(
+                f"the agent was trained behind the wrapper {name}, and a model file never runs "
+                "code. Wrap the env in it yourself, or name it in wrappers=[...]."
+            )
+        return True
+
+    return Recipe(config, given, wants_wrapper=wants_wrapper)

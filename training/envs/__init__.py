@@ -1,0 +1,1 @@
+"""Finding, building, checking and playing an env."""

@@ -1,0 +1,157 @@
+"""The one place where a run meets a user's env. All behind it may trust what it returns."""
+
+import dataclasses
+import pickle
+from contextlib import ExitStack
+from typing import Any, NoReturn
+
+import gymnasium as gym
+
+from ...wrappers.recording import snapshot
+from ..errors import EnvError, describe
+from . import layers, sharing
+from .finding import is_worker
+from .masks import Masks
+from .normalizing import Normalizers
+from .values import Observations, read_flag, read_reward, short
+
+ENDING = "relive_ending"
+OLD_API = (
+    "That is the old Gym API. In Gymnasium, reset(seed=None, options=None) returns (obs, info), "
+    "and step returns (obs, reward, terminated, truncated, info). Change the env, or wrap it in "
+    "shimmy's GymV21CompatibilityV0"
+)
+
+
+@dataclasses.dataclass
+class Ending:
+    """How an episode ended. A vector env passes an object like this on without looking inside."""
+
+    info: dict[str, Any]
+    own_return: float | None  # Without the env's reward wrappers, if it has any.
+    was_cut: bool
+
+
+class Adapter(gym.Wrapper):
+    """The outermost wrapper of each copy of an env.
+
+    It checks and converts what the env returns, and names the call in which anything goes wrong.
+    Of `info` it passes on only the action mask and, at an episode's end, an `Ending`.
+
+    Attributes:
+        cut_at: The length at which evaluation cuts an episode, or 0.
+    """
+
+    def __init__(self, env: gym.Env, mask_key: str, closes_env: bool) -> None:
+        super().__init__(env)
+        self.cut_at = 0
+        self.closes_env = closes_env
+        self.has_time_limit = layers.has_time_limit(env)
+        self._observations = Observations(env.observation_space)
+        self._masks = Masks(env, mask_key)
+        self._normalizers = Normalizers(env)
+        self._is_normalized = bool(self._normalizers)
+        self._steps = 0
+        self._undo = ExitStack()
+        self._undo.enter_context(sharing.claim(env))
+        self._undo.callback(self._normalizers.thaw)
+        layers.accept_any_reset(env, self._undo)
+        self._tap = layers.RewardTap(env, self._undo)
+        self.reward_wrappers = self._tap.wrappers
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        """The vector env's `options` are its own, and the env gets none."""
+        if self._is_normalized:
+            self._normalizers.before_reset(seed)
+        try:
+            result = self.env.reset(seed=seed)
+            if not (isinstance(result, tuple) and len(result) == 2 and _is_info(result[1])):
+                raise EnvError(f"it returned {short(result)} and no info. {OLD_API}")
+            obs = self._observations.read(result[0])
+            info = self._masks.info_with_mask(result[1] or {}, False, False)
+        except (Exception, SystemExit) as error:
+            self._fail("reset", error)
+        self._steps = 0
+        self._tap.total = 0.0
+        if self._is_normalized:
+            self._normalizers.after_call()
+        return obs, info
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        """One step of the env."""
+        self._steps += 1
+        try:
+            result = self.env.step(action)
+            if not (isinstance(result, tuple | list) and len(result) == 5 and _is_info(result[4])):
+                raise EnvError(f"it returned {short(result)}, not five values. {OLD_API}")
+            obs = self._observations.read(result[0])
+            reward = read_reward(result[1])
+            terminated = read_flag(result[2], "terminated")
+            truncated = read_flag(result[3], "truncated")
+            is_cut = self._steps == self.cut_at and not (terminated or truncated)
+            ended = terminated or truncated or is_cut
+            info = self._masks.info_with_mask(result[4] or {}, terminated, ended)
+            if ended:
+                info[ENDING] = self._ending(result[4] or {}, is_cut)
+        except (Exception, SystemExit) as error:
+            self._fail(f"step({short(action)}), step {self._steps:,} of an episode", error)
+        if self._is_normalized:
+            self._normalizers.after_call()
+        return obs, reward, terminated, truncated or is_cut, info
+
+    def _ending(self, info: Any, was_cut: bool) -> Ending:
+        kept = {key: value for key, value in info.items() if not is_worker() or _can_send(value)}
+        own_return = read_reward(self._tap.total) if self._tap.wrappers else None
+        return Ending(snapshot(kept), own_return, was_cut)
+
+    def _fail(self, call: str, error: BaseException) -> NoReturn:
+        if isinstance(error, EnvError):
+            raise EnvError(f"in the env's {call}: {error}. Fix the env or its spaces.") from None
+        if isinstance(error, SystemExit):
+            advice = "An env must not exit the process: let it end the episode, or raise"
+        elif self._has_old_api(call, error):
+            advice = OLD_API
+        else:
+            advice = "Fix it there; `relive check` tries an env without training"
+        raise EnvError(f"the env's {call} raised {describe(error)}. {advice}.") from error
+
+    def _has_old_api(self, call: str, error: BaseException) -> bool:
+        """A wrapper fails on the old API's values before they get here."""
+        if call != "reset":
+            return "expected 5, got 4" in str(error)
+        try:
+            result: Any = self.env.unwrapped.reset(seed=0)
+        except (Exception, SystemExit):
+            return False
+        return not (isinstance(result, tuple) and len(result) == 2 and _is_info(result[1]))
+
+    def call_normalizers(self, method: str, *arguments: Any) -> Any:
+        """Lets a vector env reach `Normalizers`, even in another process."""
+        return getattr(self._normalizers, method)(*arguments)
+
+    @property
+    def history_to_follow(self) -> None:
+        """Set through the vector env, which can give each copy a value of its own."""
+
+    @history_to_follow.setter
+    def history_to_follow(self, history: dict[str, Any]) -> None:
+        self._normalizers.follow(history)
+
+    def close(self) -> None:
+        """Leave the env as it was found, and close it unless it is the caller's."""
+        self._undo.close()
+        if self.closes_env:
+            self.env.close()
+
+
+def _is_info(info: Any) -> bool:
+    return type(info) is dict or info is None or hasattr(info, "items")
+
+
+def _can_send(value: Any) -> bool:
+    """Whether a worker's pipe takes it."""
+    try:
+        pickle.dumps(value)
+    except Exception:
+        return False
+    return True

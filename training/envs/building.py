@@ -1,0 +1,121 @@
+"""From a recipe to a captured vector env whose every step is real."""
+
+import functools
+import warnings
+from contextlib import ExitStack
+from typing import Any
+
+from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
+
+from ...configs import Config
+from ...memory import ReplayMemory
+from ...wrappers import atari, capture
+from ...wrappers.atari_pipeline import for_learning
+from ..errors import EnvError, RunError
+from . import sharing
+from .adapter import Adapter
+from .recipe import Recipe
+from .watching import Watched
+from .workers import Workers
+
+ATARI_SETTINGS = (
+    "sticky_actions", "frame_skip", "frame_stack", "noop_max", "fire_on_reset",
+    "life_loss_terminal", "clip_rewards",
+)  # fmt: skip
+LONGEST_GAME = 27_000  # Steps: half an hour of play.
+
+
+def make_captured(recipe: Recipe, memory: ReplayMemory, seeds: list[int]) -> Any:
+    """A copy of the env for each of `seeds`, which are those of their first episodes."""
+    if recipe.is_atari:
+        return make_atari(recipe.config, memory, len(seeds))
+    copies = make_copies(recipe, len(seeds))
+    try:
+        return capture_copies(copies, recipe.config, memory, seeds)
+    except BaseException:
+        copies.close()
+        raise
+
+
+def make_copies(recipe: Recipe, count: int) -> VectorEnv:
+    """A vector env without autoreset, since the player gives each episode its seed."""
+    mode = AutoresetMode.DISABLED
+    if recipe.config.async_envs:
+        workers = Workers([recipe.make] * count, copy=False, context="spawn", autoreset_mode=mode)
+        return Watched(workers)
+    with ExitStack() as made:
+        envs = [made.enter_context(recipe.make())]
+        if count > 1:
+            envs.append(made.enter_context(another_copy(recipe, envs[0])))
+        envs += [made.enter_context(recipe.make()) for _ in range(count - 2)]
+        makers: list[Any] = [lambda env=env: env for env in envs]
+        copies = Watched(SyncVectorEnv(makers, copy=False, autoreset_mode=mode))
+        made.pop_all()
+    return copies
+
+
+def another_copy(recipe: Recipe, first: Adapter, always_probe: bool = False) -> Adapter:
+    """A second copy, or `SharedEnv` if it would disturb the first."""
+    try:
+        second = recipe.make()
+    except sharing.SharedEnv:
+        first.closes_env = False  # It is the caller's own object, which may be used again.
+        raise
+    except EnvError as error:
+        raise EnvError(
+            f"{error}\nThat was its second copy. If there can be only one, set num_envs=1 and "
+            "eval_envs=1."
+        ) from error.__cause__
+    with ExitStack() as made:
+        made.enter_context(second)
+        is_suspect = always_probe or sharing.hold_a_common_object(first, second)
+        if is_suspect and sharing.disturb_each_other(first, second, recipe.config.mask_key):
+            first.closes_env = second.closes_env = False  # Nor is their simulator ours to close.
+            raise sharing.SharedEnv
+        made.pop_all()
+    return second
+
+
+def capture_copies(copies: VectorEnv, config: Config, memory: ReplayMemory, seeds: Any) -> Any:
+    """Wrap the copies, so that their steps and any action masks are remembered."""
+    has_masks = bool(config.mask_key) and config.mask_key in copies.reset(seed=seeds)[1]
+    stores_masks = has_masks and _can_hold_masks(memory, config.mask_key)
+    # A hook also makes the wrapper keep each `info`, in which the player finds the masks.
+    hook = functools.partial(
+        for_learning, clip_rewards=config.clip_rewards, life_loss_terminal=False
+    )
+    return capture(
+        copies,
+        memory,
+        frame_stack=config.frame_stack if config.frame_stack > 1 else None,
+        hook=hook if config.clip_rewards or has_masks != stores_masks else None,
+        state_keys=[config.mask_key] if stores_masks else [],
+    )
+
+
+def _can_hold_masks(memory: ReplayMemory, mask_key: str) -> bool:
+    if not len(memory) or mask_key in memory.transitions(0, 1).next_extras:
+        return True
+    warnings.warn(
+        "This run began without its env's action masks, so its memory has none. From here on it "
+        "takes only legal actions, but its targets still count illegal ones. A new run would not.",
+        stacklevel=1,
+    )
+    return False
+
+
+def make_atari(config: Config, memory: ReplayMemory, count: int) -> Any:
+    """The standard Atari pipeline, with the config's settings."""
+    if config.env_kwargs or config.wrappers:
+        raise RunError(
+            "the Atari pipeline takes no env_kwargs or wrappers. Use its own settings, such as "
+            "sticky_actions, or make the env in a function and give that as the env."
+        )
+    return atari(
+        config.env,
+        memory,
+        num_envs=count,
+        max_episode_steps=config.max_episode_steps or LONGEST_GAME,
+        threads=min(config.threads, count),
+        **{name: getattr(config, name) for name in ATARI_SETTINGS},
+    )

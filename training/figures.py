@@ -1,0 +1,76 @@
+"""Summing up a run that has finished."""
+
+import statistics
+import warnings
+from typing import Any
+
+from ..agents.inside import describe_path
+from .envs.player import Episode
+from .errors import EnvWarning
+from .evaluation import count_cuts, info_means, warn_of_cuts
+from .run import Run
+from .runs import folder, summary
+
+
+def summarize(
+    run: Run, best_step: int | None, episodes: list[Episode], seconds: float
+) -> dict[str, Any]:
+    """The content of summary.json. A figure that the run has no data for is None."""
+    config = run.config
+    metrics = folder.read_metrics(run.folder)
+    returns = [episode.total_reward for episode in episodes]
+    evaluated = statistics.fmean(returns) if returns else None
+    trained = summary.training_return(config, metrics, run.step)
+    # A run too short for any validation has only its last agent.
+    kind = "last" if config.score == "best" and best_step is None else config.score
+    stopped_early = run.step < config.steps
+    return {
+        "env": config.env,
+        "seed": config.seed,
+        "steps": run.step,
+        "stopped_early": stopped_early,
+        "stopped_by": run.stopped_by if stopped_early else None,
+        "updates": run.counters.updates,
+        "target_updates": run.counters.target_updates,
+        "episodes": sum("episode_return" in line for line in metrics),
+        "train_seconds": round(seconds, 3),
+        "score": trained if config.score == "training" else evaluated,
+        "score_kind": kind,
+        "score_meaning": summary.SCORE_KINDS[kind],
+        "model_step": best_step or run.step,
+        "train_return_mean": trained,
+        "eval_env": config.eval_env or config.env,
+        "eval_return_mean": evaluated,
+        "eval_return_std": statistics.stdev(returns) if len(returns) > 1 else None,
+        "eval_episodes": len(returns),
+        "eval_cut_episodes": count_cuts(episodes),
+        "eval_epsilon": config.eval_epsilon,
+        "eval_info": info_means(episodes, config.log_info),
+        "eval_returns": returns,
+        "mean_max_q": run.mean_max_q(),
+        "memory_bytes": run.memory.nbytes,
+        "device": str(run.agent.device),
+        "learning_path": describe_path(run.agent),
+    }
+
+
+def warn_of_gaps(run: Run, figures: dict[str, Any], episodes: list[Episode]) -> None:
+    """Say what makes the score mean less than it seems to."""
+    config = run.config
+    if not figures["updates"]:
+        warnings.warn(
+            f"The run ended at step {run.step:,} with no update, so the agent has learned nothing. "
+            f"Updates begin after learning_starts, {config.learning_starts:,} steps, and come "
+            f"every update_every, {config.update_every:,}. Lower those, or raise steps.",
+            stacklevel=1,
+        )
+    if not figures["episodes"]:
+        warnings.warn(
+            f"No episode ended in {run.player.clock:,} steps of each env, so there is no training "
+            "return. Train for longer, or set max_episode_steps.",
+            EnvWarning,
+            stacklevel=1,
+        )
+    # A limit that the user or an Atari protocol set is no surprise. The summary counts all cuts.
+    if not (config.eval_always_cut or run.player.is_atari):
+        warn_of_cuts(episodes, config)

@@ -1,0 +1,124 @@
+"""The checkpoint file: one zip, replaced atomically, that holds all of a run's state."""
+
+import dataclasses
+import json
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+from torch import Tensor
+
+from ...agents.model_file import to_bytes
+from ...configs import Config
+from ...configs.files import as_written
+from ...memory import ReplayMemory
+from ...memory.atomic import replacing
+from ..errors import RunError
+from . import trees
+
+VERSION = 2
+MALFORMED = (
+    zipfile.BadZipFile,
+    zlib.error,
+    safetensors.SafetensorError,
+    EOFError,
+    LookupError,
+    TypeError,
+    ValueError,
+    NotImplementedError,
+)
+
+
+@dataclasses.dataclass
+class Checkpoint:
+    """What a checkpoint file holds. `state` has the state of each piece of the run."""
+
+    path: Path
+    settings: dict[str, Any]
+    state: dict[str, Any]
+
+
+def write(path: Path, config: Config, state: dict[str, Any], memory: ReplayMemory) -> None:
+    """Replace the checkpoint at `path`."""
+    tensors: dict[str, Tensor] = {}
+    head = {
+        "version": VERSION,
+        "config": as_written(config),
+        "state": trees.flatten(state, tensors, "run"),
+    }
+    with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
+        archive.writestr("state.json", json.dumps(head))
+        archive.writestr("tensors.safetensors", to_bytes(tensors))
+        with archive.open("memory.relive", "w", force_zip64=True) as member:
+            memory.save(member)
+
+
+def read(path: Path) -> Checkpoint:
+    """All but the memory, from a file of any version."""
+    with reading(path), zipfile.ZipFile(path) as archive:
+        head = json.loads(archive.read("state.json"))
+        if head["version"] > VERSION:
+            raise RunError(
+                f"{path} has the newer format version {head['version']}. Upgrade relive-rl."
+            )
+        if head["version"] == 1:
+            return Checkpoint(path, head["config"], _state_of_version_1(head, archive))
+        tensors = safetensors.torch.load(archive.read("tensors.safetensors"))
+        return Checkpoint(path, head["config"], trees.unflatten(head["state"], tensors))
+
+
+def read_memory(path: Path) -> ReplayMemory:
+    """The memory in a checkpoint of any version."""
+    with reading(path), zipfile.ZipFile(path) as archive, archive.open("memory.relive") as member:
+        return ReplayMemory.load(member)
+
+
+def _state_of_version_1(head: dict[str, Any], archive: zipfile.ZipFile) -> dict[str, Any]:
+    """Version 1 had one table of counters, and one flat file of the agent's tensors."""
+    tensors = safetensors.torch.load(archive.read("agent.safetensors"))
+    best = archive.read("best.safetensors")
+    counters = head["counters"]
+
+    def group(prefix: str) -> dict[str, Tensor]:
+        return {k.removeprefix(prefix): t for k, t in tensors.items() if k.startswith(prefix)}
+
+    validation = {
+        name: counters.pop(name)
+        for name in ("validated_at", "recent_returns", "best_return", "best_step")
+    }
+    validation["best_weights"] = safetensors.torch.load(best) if best else {}
+    validation["best_statistics"] = None
+    steps = tensors["optimizer.steps"]
+    return {
+        "seconds": counters.pop("seconds"),
+        "counters": counters,
+        "agent": {
+            "online": group("online."),
+            "target": group("target."),
+            # By the parameter's place among the trainable ones, which only the agent can name.
+            "optimizer": [
+                {"mean": tensors[f"means.{i}"], "square": tensors[f"squares.{i}"], "steps": steps}
+                for i in range(len(group("means.")))
+            ],
+            "generator": head["agent_generator"],
+        },
+        "torch": {"cpu": tensors["torch_generator"], "cuda": tensors.get("cuda_generator")},
+        "player": head["player"] | {"statistics": None, "may_swallow_fire": True},
+        "callbacks": {"Metrics": {"bytes": head["metrics_bytes"]}, "Validation": validation},
+    }
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Turns whatever a damaged checkpoint raises into one error that names it."""
+    try:
+        yield
+    except MALFORMED as error:
+        raise RunError(
+            f"{path} is damaged, or is not this run's checkpoint: {error}. Restore it from a copy, "
+            "or delete it to train the run again from its start."
+        ) from None

@@ -1,0 +1,162 @@
+"""A run's folder: its name, its lock and its files."""
+
+import itertools
+import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from ...configs import Config, load
+from ...configs.files import to_toml
+from ...memory.atomic import PARTIAL, replacing
+from ..errors import Locked, RunError
+
+CONFIG = "config.toml"
+STATUS = "status.json"
+METRICS = "metrics.jsonl"
+SUMMARY = "summary.json"
+CHECKPOINT = "checkpoint.zip"
+MODEL = "model.safetensors"
+CURVES = "curves.png"
+LOCK = ".lock"
+WRITTEN = "# Every setting of the run in this folder, written by Relive.\n"
+
+
+def slug(text: str) -> str:
+    """Part of a file name."""
+    return re.sub(r"[^\w.=-]+", "-", text).strip("-.")[-80:] or "run"
+
+
+def new_folder(config: Config) -> Path:
+    """Make a folder under runs/ that no other run has."""
+    name = f"{slug(config.env.rpartition(':')[2].removeprefix('ALE/'))}-seed{config.seed}"
+    for number in itertools.count(1):
+        folder = Path("runs", name if number == 1 else f"{name}-{number}")
+        try:
+            folder.mkdir(parents=True)
+            return folder
+        except FileExistsError:
+            if not folder.is_dir():
+                raise
+    raise AssertionError
+
+
+def require_unused(folder: Path) -> None:
+    """A new run never writes over anything."""
+    if folder.exists() and not folder.is_dir():
+        raise RunError(f"{folder} is a file. Give --out a folder.")
+    used = folder.exists() and any(p.name != LOCK and p.suffix != PARTIAL for p in folder.iterdir())
+    if used:
+        hint = ", or continue its run with --resume" if (folder / CONFIG).exists() else ""
+        raise RunError(f"{folder} is not empty. Choose another --out{hint}.")
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """The system lets go of the lock when its process dies, however that happens."""
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = filelock.FileLock(folder / LOCK, blocking=False)
+    try:
+        lock.acquire()
+    except filelock.Timeout:
+        raise Locked(f"another process is training in {folder}. Stop it first.") from None
+    try:
+        for leftover in folder.glob(f".*{PARTIAL}"):
+            leftover.unlink()
+        yield
+    finally:
+        lock.release()
+
+
+def read_config(folder: Path, **settings: Any) -> Config:
+    """The run's config, with `settings` on top."""
+    if not (folder / CONFIG).is_file():
+        raise RunError(f"{folder} is not a run's folder: it has no {CONFIG}")
+    return load(folder / CONFIG, **settings)
+
+
+def holds_our_config(folder: Path) -> bool:
+    """Whether a run wrote the folder's config, and not a user."""
+    return (folder / CONFIG).read_bytes().startswith(WRITTEN.encode())
+
+
+def write_config(folder: Path, config: Config) -> None:
+    """Write every setting, so that the file runs the same run again."""
+    write_text(folder / CONFIG, WRITTEN + to_toml(config))
+
+
+def is_finished(summary: dict[str, Any] | None, config: Config) -> bool:
+    """Whether the run has reached its steps, or was ended by a validation or a callback."""
+    if summary is None:
+        return False
+    if summary["steps"] >= config.steps or summary.get("stopped_by") == "callback":
+        return True
+    return config.stop_early and was_solved(summary)
+
+
+def was_solved(summary: dict[str, Any]) -> bool:
+    """Whether a validation ended the run. In release 1, nothing else could."""
+    stopped_by = summary.get("stopped_by", "validation")
+    return summary.get("stopped_early", False) and stopped_by == "validation"
+
+
+def reopen(folder: Path, config: Config) -> None:
+    """Prepare to train a finished run further. That can make it worse, so its model is kept."""
+    summary = read_summary(folder)
+    if (
+        not summary
+        or summary["steps"] >= config.steps
+        or (config.stop_early and was_solved(summary))
+    ):
+        return
+    kept = folder / f"model-{summary['steps']}.safetensors"
+    if (folder / MODEL).exists() and not kept.exists():
+        with replacing(kept) as file:
+            file.write((folder / MODEL).read_bytes())
+    if summary.get("stopped_by") == "callback":
+        write_json(folder / SUMMARY, summary | {"stopped_by": None})
+
+
+def write_text(path: Path, text: str) -> None:
+    """Replace the file atomically."""
+    with replacing(path) as file:
+        file.write(text.encode())
+
+
+def write_json(path: Path, table: dict[str, Any]) -> None:
+    """Replace the file atomically."""
+    write_text(path, json.dumps(table, indent=2) + "\n")
+
+
+def read_summary(folder: Path) -> dict[str, Any] | None:
+    """The figures of the run as it last finished, if it has."""
+    return _read_json(folder / SUMMARY)
+
+
+def read_status(folder: Path) -> dict[str, Any]:
+    """How far the run has come, and what kind it is. A run of release 1 gives an empty table."""
+    return _read_json(folder / STATUS) or {}
+
+
+def _read_json(path: Path) -> dict[str, Any] | None:
+    try:
+        table = json.loads(path.read_bytes())
+    except (FileNotFoundError, ValueError):
+        return None
+    return table if isinstance(table, dict) else None
+
+
+def read_metrics(folder: Path) -> list[dict[str, Any]]:
+    """Every whole line. A run that is under way may have written half of its last."""
+    path = folder / METRICS
+    try:
+        lines = path.read_bytes().split(b"\n")[:-1]
+        return [json.loads(line) for line in lines if line.strip()]
+    except FileNotFoundError:
+        return []
+    except ValueError as error:
+        raise RunError(f"{path} has a line that is not JSON: {error}") from None

@@ -1,0 +1,57 @@
+"""Finding the agent in a run's folder, whether the run has finished or not."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+from ...agents import DQN, model_file
+from ...memory import ReplayMemory
+from .. import importing
+from ..envs import building
+from ..envs.recipe import Recipe
+from ..errors import RunError
+from . import checkpoint, folder
+
+
+def folder_of(source: Path) -> Path | None:
+    """The run's folder that `source` is or lies in. None for a model file that lies elsewhere."""
+    if not source.is_file():
+        folder.read_config(source)
+        return source
+    is_in_run = source.name.startswith("model") and (source.parent / folder.CONFIG).is_file()
+    return source.parent if is_in_run else None
+
+
+def load_agent(source: Path, device: str) -> DQN:
+    """The agent in a run's folder or a model file, with any network that the run's config names."""
+    path = folder_of(source)
+    if path is None:
+        return DQN.load(source, device=device)
+    config = folder.read_config(path)
+    if config.network.startswith(importing.NAMELESS):
+        raise RunError(
+            "this run's network came from Python and has no name to import. Load the agent there, "
+            f"with DQN.load({str(source)!r}, network=...), and call evaluate or agent.export."
+        )
+    network = importing.find_network(config.network)
+    if not _lacks_model(source):
+        return DQN.load(source, device=device, network=network)
+    env = building.make_captured(Recipe(config), ReplayMemory(1), [0])
+    env.close()
+    spaces = env.single_observation_space, env.single_action_space
+    agent = DQN(*spaces, dataclasses.replace(config, rule=""), device=device, network=network)
+    model_file.give_weights(weights_in(source)[0], agent, str(source))
+    return agent
+
+
+def weights_in(source: str | Path) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The weights and the `env_setup` of a model file or a run's folder."""
+    if _lacks_model(Path(source)):
+        return checkpoint.read(Path(source, folder.CHECKPOINT)).state["agent"]["online"], {}
+    model = model_file.read(source)
+    return model.weights, model.env_setup
+
+
+def _lacks_model(path: Path) -> bool:
+    """An interrupted run of release 1 has its agent only in its checkpoint."""
+    return (path / folder.CHECKPOINT).is_file() and not (path / folder.MODEL).exists()

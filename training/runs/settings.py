@@ -1,0 +1,83 @@
+"""Deciding a run's config, from a preset, a file or a run's folder, and the caller's settings."""
+
+import dataclasses
+import os
+from pathlib import Path
+from typing import Any
+
+from ...configs import Config, ConfigError
+from ...configs.files import (
+    PRESETS,
+    anchored,
+    build,
+    checked_settings,
+    find,
+    read,
+    read_toml,
+    users_settings,
+)
+from ...configs.schema import FIELDS, settings_that
+from ..envs.finding import is_atari
+from ..importing import NAMELESS
+from .folder import read_config, read_summary, was_solved
+
+FREE_ON_RESUME = settings_that("may_change")
+
+
+def preset_for(env: str) -> str:
+    """The preset that an env picks if none is named."""
+    if env.startswith("CartPole"):
+        return "cartpole"
+    return "atari" if is_atari(env) else "minatar" if env.startswith("MinAtar/") else "general"
+
+
+def for_new_run(source: str | os.PathLike[str] | None, settings: dict[str, Any]) -> Config:
+    """Unless a preset is named or extended, the env picks one to fill in the other settings."""
+    values = (read(source) if source else {}) | anchored(users_settings(settings), Path())
+    if not (source and _builds_on_a_preset(find(source))):
+        values = read(preset_for(values.get("env", Config.env))) | values
+    return build(source, values)
+
+
+def _builds_on_a_preset(path: Path) -> bool:
+    parent = read_toml(path).get("extends", "")
+    return path in PRESETS.values() or (
+        bool(parent) and _builds_on_a_preset(find(parent, path.parent))
+    )
+
+
+def for_resumed_run(folder: Path, source: Any, settings: dict[str, Any]) -> Config:
+    """The run's own config, with the changes that a resume allows."""
+    saved = read_config(folder)
+    asked = (read(source) if source else {}) | anchored(users_settings(settings), Path())
+    require_same(asked, dataclasses.asdict(saved), f"the run in {folder}")
+    summary = read_summary(folder)
+    if summary and was_solved(summary) and asked.get("steps", saved.steps) != saved.steps:
+        saved = dataclasses.replace(saved, stop_early=False)  # It is asked to go further.
+    # A fixed setting may be given in another form, such as a file that has moved.
+    changes = {key: asked[key] for key in settings if asked[key] != NAMELESS}
+    return dataclasses.replace(saved, **changes)
+
+
+def require_same(asked: dict[str, Any], saved: dict[str, Any], owner: str) -> None:
+    """Refuse a change to a fixed setting. One that is newer than `saved` was at its default."""
+    saved = dataclasses.asdict(Config()) | checked_settings(saved)
+    for key, value in asked.items():
+        if key not in FREE_ON_RESUME and _essence(key, value) != _essence(key, saved[key]):
+            raise ConfigError(
+                f"{key} is {saved[key]!r} in {owner}, and cannot become {value!r} on a resume. "
+                f"Only {', '.join(FREE_ON_RESUME)} can change; for anything else start a new run."
+            )
+
+
+def _essence(key: str, value: Any) -> Any:
+    """The value without the folders of its files, and with tuples as lists, as in release 1."""
+    if isinstance(value, list | tuple):
+        return [_essence(key, part) for part in value]
+    if isinstance(value, dict):
+        return {name: _essence(key if name == "name" else "", part) for name, part in value.items()}
+    if not (key and FIELDS[key].metadata["names"]):
+        return value
+    if key == "network" and value.startswith(NAMELESS):  # Its weights will show whether it fits.
+        return NAMELESS
+    return Path(value).name if Path(value).is_absolute() or ".py:" in value else value

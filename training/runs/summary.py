@@ -1,0 +1,53 @@
+"""The figures of a finished run, in summary.json and in words."""
+
+import statistics
+from typing import Any
+
+from ...configs import Config
+
+SCORE_KINDS = {
+    "last": "evaluation of the last agent",
+    "best": "best agent in validation, evaluated again on new episodes",
+    "training": "training return",
+}
+
+
+def training_return(config: Config, metrics: list[dict[str, Any]], step: int) -> float | None:
+    """The mean return of the last training episodes up to `step`."""
+    episodes = [line for line in metrics if "episode_return" in line and line["step"] <= step]
+    if config.score_steps:
+        episodes = [line for line in episodes if line["step"] > step - config.score_steps]
+    else:
+        episodes = episodes[-config.score_episodes :]
+    return statistics.fmean(line["episode_return"] for line in episodes) if episodes else None
+
+
+def in_words(summary: dict[str, Any]) -> str:
+    """What a run prints as it ends."""
+    lines = [
+        f"Trained for {summary['steps']:,} steps and {summary['updates']:,} updates "
+        f"in {summary['train_seconds']:.1f} s."
+    ]
+    if summary["stopped_by"] == "validation":
+        lines.append("A validation reached stop_return, which ended the run early.")
+    if summary["stopped_by"] == "callback":
+        lines.append("A callback ended the run early.")
+    if summary["score_kind"] == "training" and summary["score"] is not None:
+        lines.append(f"Score: {summary['score']:.6g}, the training return.")
+    if summary["eval_episodes"]:
+        best = f"The best agent in validation, from step {summary['model_step']:,},"
+        where = f" of {summary['eval_env']}" if summary["eval_env"] != summary["env"] else ""
+        lines.append(
+            f"{best if summary['score_kind'] == 'best' else 'The last agent'} scores "
+            f"{summary['eval_return_mean']:.6g} over {summary['eval_episodes']} fresh episodes"
+            f"{where} (epsilon {summary['eval_epsilon']:g})."
+        )
+    return "\n".join(lines + details(summary["eval_info"], summary["eval_cut_episodes"]))
+
+
+def details(info_means: dict[str, float | None], cut_episodes: int) -> list[str]:
+    """The lines that follow an evaluation's score."""
+    lines = [f"Mean {key}: {mean:.6g}" for key, mean in info_means.items() if mean is not None]
+    if cut_episodes:
+        lines.append(f"{cut_episodes} of those episodes were cut at eval_max_steps.")
+    return lines

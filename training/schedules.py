@@ -1,0 +1,42 @@
+"""Values that follow the step count, and nothing else, so that a resumed run continues them."""
+
+import math
+
+from ..configs.schema import Config, ScheduleConfig
+
+
+def linear(start: float, end: float, steps: int, step: int) -> float:
+    """From `start` at step 0 to `end` at `steps`, where it stays."""
+    return start + (end - start) * min(max(step / steps, 0.0), 1.0)
+
+
+def exponential(start: float, end: float, steps: int, step: int) -> float:
+    """The distance to `end` shrinks by a factor of e every `steps`."""
+    return end + (start - end) * math.exp(-max(step, 0) / steps)
+
+
+def epsilon(config: ScheduleConfig, step: int) -> float:
+    """The chance of a random action."""
+    if config.random_warmup and step < config.learning_starts:
+        return 1.0
+    decay = linear if config.epsilon_decay == "linear" else exponential
+    since = step - config.epsilon_delay
+    return decay(config.epsilon_start, config.epsilon_end, config.epsilon_steps, since)
+
+
+def beta(config: Config, step: int) -> float:
+    """The exponent of the importance weights."""
+    if not config.beta_steps:
+        return config.beta
+    start = config.learning_starts
+    return linear(config.beta, 1.0, max(1, config.beta_steps - start), step - start)
+
+
+def learning_rate(config: Config, step: int) -> float:
+    """The optimizer's step size, in a run that has a schedule for it."""
+    return linear(config.learning_rate, config.learning_rate_end, config.learning_rate_steps, step)
+
+
+def times_due(period: int, before: int, after: int) -> int:
+    """How many multiples of `period` were passed, however many envs stepped at once."""
+    return max(0, after // period - before // period) if period else 0
