@@ -78,9 +78,8 @@ def gain(name: str, make_plain: Callable[[DQN, str], DQN], preset: str, env: str
 
         agents = run.agent, make_plain(run.agent, preset)
         fast, plain = in_turns([partial(update, agent) for agent in agents], calls=4)
-    print(
-        f"| {name} | `{preset}`, {env} | {fast * 1e3:.3g} | {plain * 1e3:.3g} | {plain / fast:.2f}x |"
-    )
+    figures = f"{fast * 1e3:.3g} | {plain * 1e3:.3g} | {plain / fast:.2f}x"
+    print(f"| {name} | `{preset}`, {env} | {figures} |")
 
 
 def cost_of_callbacks(preset: str) -> None:

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -58,6 +58,7 @@ class Run:
         self.source = MemorySource(memory, config)
         self.counters = Counters()
         self.callbacks: list[Any] = []
+        self.hooks: dict[str, list[Callable[..., None]]] = {}  # The methods that listen to each.
         self.stopped_by: str | None = None
         self.callback_error: BaseException | None = None
         self.clock_zero = time.monotonic()
@@ -91,8 +92,8 @@ class Run:
 
     def notify(self, hook: str, *arguments: Any) -> None:
         """Call a hook of every callback, in order."""
-        for callback in self.callbacks:
-            getattr(callback, hook)(self, *arguments)
+        for method in self.hooks[hook]:
+            method(self, *arguments)
 
     def record(self, values: dict[str, Any]) -> None:
         """Log a line that needs no checking."""

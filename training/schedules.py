@@ -39,4 +39,4 @@ def learning_rate(config: Config, step: int) -> float:
 
 def times_due(period: int, before: int, after: int) -> int:
     """How many multiples of `period` were passed, however many envs stepped at once."""
-    return max(0, after // period - before // period) if period else 0
+    return after // period - before // period if period and after > before else 0

@@ -7,8 +7,8 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
-from . import figures, loop
-from .callbacks import Callback
+from . import env_setup, figures, loop
+from .callbacks.base import Callback, hooks_of
 from .callbacks.checkpoints import Checkpoints
 from .callbacks.fresh_statistics import FreshStatistics
 from .callbacks.learning_rate import LearningRate
@@ -42,17 +42,20 @@ class Session:
         self._writers += [TensorBoard()] if run.config.tensorboard else []
         self._writers += [self._progress] if self._progress else []
         examiner.while_playing = self._while_playing
+        theirs = UsersCallbacks(users, run.config)
         # In each step, the lines are written first and the checkpoint is saved last.
         run.callbacks = [
             *([LearningRate()] if run.config.learning_rate_steps else []),
-            FreshStatistics(),
+            *([FreshStatistics()] if run.player.statistics else []),
             *self._writers,
             Status(),
-            UsersCallbacks(users, run.config),
+            theirs,
             self._validation,
             self._checkpoints,
             Signals(self._stops),
         ]
+        # With no callbacks of the user's, `theirs` only keeps the state of any earlier ones.
+        run.hooks = hooks_of([each for each in run.callbacks if users or each is not theirs])
 
     def finish(self, resumed: bool) -> dict[str, Any]:
         """Train, save and score the run, and return its summary."""
@@ -81,6 +84,7 @@ class Session:
         return run.summary
 
     def _train(self) -> None:
+        env_setup.record(self._run)
         try:
             loop.train_until_over(self._run)
         except Stopped:

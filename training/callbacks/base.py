@@ -1,5 +1,6 @@
 """The interface of a callback."""
 
+from collections.abc import Callable
 from typing import Any
 
 from ..envs.player import Episode
@@ -42,3 +43,13 @@ class Callback:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Take back what `state_dict` returned, on a resume."""
+
+
+def hooks_of(callbacks: list[Callback]) -> dict[str, list[Callable[..., None]]]:
+    """For each hook, the methods that override it. Calling the empty ones would slow each step."""
+    hooks = {}
+    for name, empty in vars(Callback).items():
+        if name.startswith("on_"):
+            methods = [getattr(callback, name) for callback in callbacks]
+            hooks[name] = [m for m in methods if getattr(m, "__func__", None) is not empty]
+    return hooks

@@ -8,9 +8,6 @@ from .base import Callback
 class FreshStatistics(Callback):
     """Copies them to the agent whenever the env's copies have pooled theirs."""
 
-    def on_start(self, run: Run) -> None:
-        env_setup.record(run)
-
     def on_step(self, run: Run) -> None:
         if run.player.statistics.pooled_at == run.player.clock:
             env_setup.record(run)

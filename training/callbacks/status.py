@@ -29,8 +29,11 @@ class Status(Callback):
         self._write(run)
 
     def on_step(self, run: Run) -> None:
-        if time.monotonic() >= self._next_time or run.is_over:
+        if time.monotonic() >= self._next_time:
             self._write(run)
+
+    def on_end(self, run: Run) -> None:
+        self._write(run)
 
     def _write(self, run: Run) -> None:
         folder.write_json(run.folder / folder.STATUS, {"step": run.step} | self._facts)

@@ -15,9 +15,7 @@ from ..envs.player import Episode
 from ..randomness import CALLBACKS, generator, seed_of
 from ..run import Run
 from ..runs import trees
-from .base import Callback
-
-HOOKS = [name for name in vars(Callback) if name.startswith("on_")]
+from .base import Callback, hooks_of
 
 
 class UsersCallbacks(Callback):
@@ -25,7 +23,7 @@ class UsersCallbacks(Callback):
 
     def __init__(self, callbacks: list[Callback], config: Config) -> None:
         self._callbacks = _by_name(callbacks)
-        self._listeners = {hook: [c for c in callbacks if _overrides(c, hook)] for hook in HOOKS}
+        self._listeners = hooks_of(callbacks)
         self._absent_states: dict[str, Any] = {}
         self._agent_rng = generator(config, CALLBACKS, 0)
         self._memory_rng = generator(config, CALLBACKS, 1)
@@ -56,9 +54,9 @@ class UsersCallbacks(Callback):
         if not self._listeners[hook] or hook in self._active:
             return
         with self._own_random_numbers(run, hook):
-            for callback in self._listeners[hook]:
+            for method in self._listeners[hook]:
                 try:
-                    getattr(callback, hook)(run, *arguments)
+                    method(run, *arguments)
                 except BaseException as error:
                     if run.callback_error is None:
                         run.callback_error = error
@@ -105,10 +103,6 @@ class UsersCallbacks(Callback):
                     f"The run had the callback {name}, and goes on without it. Its state is kept.",
                     stacklevel=1,
                 )
-
-
-def _overrides(callback: Callback, hook: str) -> bool:
-    return getattr(getattr(callback, hook), "__func__", None) is not getattr(Callback, hook)
 
 
 def _by_name(callbacks: list[Callback]) -> dict[str, Callback]:

@@ -58,8 +58,10 @@ class Validation(Callback):
 
     def _is_due(self, run: Run) -> bool:
         config = run.config
+        if not config.validate_every or run.callback_error is not None:
+            return False
         since = max(self.validated_at, config.validation_starts - 1)
-        if not times_due(config.validate_every, since, run.step) or run.callback_error:
+        if not times_due(config.validate_every, since, run.step):
             return False
         is_unconditional = config.validate_above == Config.validate_above
         recent = statistics.fmean(self.recent_returns or [-math.inf])
