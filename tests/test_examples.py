@@ -15,7 +15,7 @@ import pytest
 import torch
 from envs import Bandit
 from gymnasium.spaces import Discrete
-from helpers import QUICK, ROOT, weights
+from helpers import QUICK, ROOT, metrics, weights
 
 from relive.training import train
 
@@ -130,3 +130,12 @@ def test_self_play_beats_a_random_player(monkeypatch):
     result = example["self_play"](steps=10_000)
     assert result.summary["score"] > 0.5
     assert torch.equal(weights(opponents[-1]), weights(result.agent))
+
+
+def test_the_extending_page():
+    page = (ROOT / "docs/extending.md").read_text("utf-8")
+    Path("my.py").write_text(re.search(r"```python\n(.*?)```", page, re.S)[1])
+    assert len(runpy.run_path("my.py", run_name="__main__")["returns"]) == 10
+    Path("my.toml").write_text(re.search(r"```toml\n(.*?)```", page, re.S)[1])
+    result = train(preset="my.toml", **QUICK)
+    assert "Cautious" in result.summary["learning_path"] and "mine" in str(metrics(result.folder))
