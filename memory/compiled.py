@@ -9,6 +9,7 @@ from numba.core import cgutils, codegen, config, types
 from numba.extending import intrinsic
 
 from .caching import cache_on_disk
+from .signals import signals_held
 
 BYTE, INT32, INT64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 BYTES16 = ir.VectorType(BYTE, 16)
@@ -34,6 +35,9 @@ def kernel(function: Callable[..., Any]) -> Any:
     """
     dispatcher = numba.njit(**_KERNEL)(function)
     cache_on_disk(dispatcher, function)
+    if not _TARGET.DISABLE_JIT:
+        # Numba can neither be interrupted nor entered again while it compiles or loads a function.
+        dispatcher.compile = signals_held()(dispatcher.compile)
     return dispatcher
 
 

@@ -76,16 +76,15 @@ def _guarded(method: Method, only_reads: bool) -> Method:
             return method(owner, *arguments)
         try:
             with guard.lock:
-                try:
-                    if guard.unfinished:
-                        guard.finish()
-                    return method(owner, *arguments)
-                except BaseException:
+                if guard.unfinished:
                     guard.finish()
-                    raise
+                return method(owner, *arguments)
         except BaseException:
             if guard.is_held_here():  # The interruption fell on the edge of the `with` block.
                 guard.lock.release()
+            if guard.unfinished:  # Any call that gets the lock first finishes it above.
+                with guard.lock:
+                    guard.finish()
             raise
 
     return cast(Method, guarded)

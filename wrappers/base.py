@@ -9,6 +9,14 @@ from ..memory import ReplayMemory, inside
 from ..memory.guard import NestedCallError
 from ..memory.nest import Nest
 
+NEEDS_A_RESET = (
+    "no episode is under way: the env has not been reset, its episode has ended, or its last call "
+    "was interrupted. Call env.reset() before step."
+)
+NESTED = (
+    "one call has interrupted a step or a reset of the same env. In a signal handler, set a flag "
+    "or raise SystemExit, and use the env after that."
+)
 # Takes what the env returned, and whether its rows are stored already. Returns what to pass on.
 Finish = Callable[[Any, bool], Any]
 
@@ -28,14 +36,13 @@ class BaseCapture:
     def _call_env(self, before: Nest, call: Callable[[], Any], finish: Finish) -> Any:
         """`before` is the `_obs` that the caller read. `finish` must set `_obs` after it stores."""
         first_key = inside.next_key(self.memory)
-        if self._is_in_a_call or self._obs is not before:
-            raise NestedCallError(
-                "this call has interrupted a step or a reset of the same env. In a signal "
-                "handler, set a flag or raise SystemExit, and use the env after that."
-            )
+        if self._is_in_a_call:
+            raise NestedCallError(NESTED)
         answer = None
         try:
             self._is_in_a_call = True
+            if self._obs is not before:  # A signal handler has moved the env since it was read.
+                raise NestedCallError(NESTED)
             self._obs = None  # If the env raises, nobody knows what state it is in.
             answer = call()
             result = finish(answer, False)
@@ -64,9 +71,3 @@ class BaseCapture:
         twin = memo[id(self)] = object.__new__(type(self))
         vars(twin).update(copy.deepcopy(vars(self), memo))
         return twin
-
-
-NEEDS_A_RESET = (
-    "no episode is under way: the env has not been reset, its episode has ended, or its last call "
-    "was interrupted. Call env.reset() before step."
-)

@@ -1,11 +1,14 @@
+import signal
 import subprocess
 import sys
 from pathlib import Path
 
 import numba
 import numpy as np
+import pytest
+from numba.extending import intrinsic
 
-from relive.memory.compiled import helper, vectorized
+from relive.memory.compiled import helper, kernel, vectorized
 
 
 def test_a_helper_adds_in_order_whoever_compiles_it_first():
@@ -22,6 +25,25 @@ def test_a_helper_adds_in_order_whoever_compiles_it_first():
 
     values = np.array([2**24] + [1] * 999, np.float32)  # Added in order, each 1 is rounded away.
     assert numba.njit(lambda values: in_any_order(values))(values) == 2**24
+
+
+def test_ctrl_c_waits_until_a_kernel_is_compiled(monkeypatch, tmp_path):
+    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
+
+    @intrinsic
+    def interrupting(_, value):
+        signal.raise_signal(signal.SIGINT)
+        return value(value), lambda context, builder, signature, arguments: arguments[0]
+
+    doubled = kernel(lambda value: 2 * interrupting(value))
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            doubled(4)
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    assert doubled.signatures and doubled(4) == 8
 
 
 PROJECT = {

@@ -41,6 +41,7 @@ PURE = ("checks.py", "fields.py", "layout.py", "nest.py", "batch.py", "spaces.py
 # Only these instructions can change an object, so a point is the instruction after one of them.
 CHANGING = ("CALL", "STORE_ATTR", "STORE_SUBSCR", "BEFORE_WITH", "BINARY_OP")
 CHANGING_CODES = {code for name, code in dis.opmap.items() if name.startswith(CHANGING)}
+NOP = dis.opmap["NOP"]
 
 
 def run_with_handler(call, point, handler):
@@ -60,11 +61,13 @@ def run_with_handler(call, point, handler):
         def on_instruction(frame, event, argument):
             nonlocal is_new_state
             if event == "opcode":
-                if is_new_state and next(points) == point:
+                instruction = frame.f_code.co_code[frame.f_lasti]
+                # Python 3.11 leaves the NOP of a `try` outside all the blocks around it.
+                if (is_new_state or instruction == NOP) and next(points) == point:
                     sys.settrace(None)
                     was_reached.append(True)
                     handler()
-                is_new_state = frame.f_code.co_code[frame.f_lasti] in CHANGING_CODES
+                is_new_state = instruction in CHANGING_CODES
             return on_instruction
 
         return on_instruction
