@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from gymnasium import Space, spaces
 
-from ..memory.nest import Nest, leaves, map_leaves, rebuild
+from ..memory.nest import Nest, leaves, map_leaves, rebuild, take
 
 MOST_ACTIONS = 2**16
 
@@ -40,7 +40,7 @@ class Actions:
 
     def for_env(self, indices: np.ndarray) -> Nest:
         """A batch of the env's own actions."""
-        return map_leaves(lambda table: table[indices], self._tables)
+        return take(self._tables, indices) if self.is_nested else self._tables[indices]
 
     def one_for_env(self, index: int) -> Nest:
         """One of the env's own actions. A Discrete one is a plain int."""

@@ -172,7 +172,8 @@ class DQN:
         rng = rng or self._rng
         obs, rows, is_batch = self._inputs.batch_of(obs)
         legal = self._inputs.legal_now(obs, mask, rows)
-        explores = (rng.random(rows) < checks.fraction("epsilon", epsilon)).tolist()
+        epsilon = checks.fraction("epsilon", epsilon)
+        explores = [draw < epsilon for draw in rng.random(rows).tolist()]
         if all(explores):  # There is no need to ask the network.
             indices = self._actions.random(rng, rows, legal)
         else:

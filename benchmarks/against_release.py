@@ -32,7 +32,7 @@ def start(python: str, preset: str, out: Path) -> subprocess.Popen:
         "epsilon-steps": 1,
         "epsilon-delay": 0,
         "capacity": min(config.capacity, 100_000),
-        "log-every": max(config.update_every, 16) if config.frame_stack > 1 else 256,
+        "log-every": 8 if config.frame_stack > 1 else 32 if config.convolutions else 128,
         "held-out-states": 0,
         "validation-starts": 10**9,
         "checkpoint-every": 10**9,

@@ -31,7 +31,8 @@ class Counters:
     def count_updates(self, updates: int, mean_loss: torch.Tensor) -> None:
         """Add a burst of updates."""
         self.updates += updates
-        self.loss_sum = self.loss_sum + mean_loss * updates
+        loss = mean_loss.item() if mean_loss.is_cpu else mean_loss
+        self.loss_sum = self.loss_sum + loss * updates
         self.loss_count += updates
 
 

@@ -71,8 +71,9 @@ class FusedPath(Path):
     # When it may run
 
     def _objection_to_acting(self, agent: Any) -> str:
+        functions = known.ACTING if self._grid is None else known.ACTING_ON_GRIDS
         return (
-            known.ACTING.replaced()
+            functions.replaced()
             or known.overridden_method(agent, "_predict")
             or self._acting_guard.objection(self._examine_acting, agent, agent.online)
         )

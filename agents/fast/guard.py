@@ -2,14 +2,14 @@
 
 import operator
 from collections.abc import Callable
-from itertools import chain
 from typing import Any
 
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from .known import GLOBAL_HOOKS, HOOKS, TENSOR_HOOKS
 
-_gradient_settings = operator.attrgetter("requires_grad", *TENSOR_HOOKS)
+_requires_grad = operator.attrgetter("requires_grad")
 
 
 class Guard:
@@ -33,7 +33,7 @@ class Guard:
 
 
 class Snapshot:
-    """The layers, attributes, hooks and parameters of some modules, held by identity.
+    """The layers, attributes, hooks and parameters of some modules.
 
     It is compared at every step, so each comparison is a loop that Python runs in C.
     """
@@ -45,30 +45,51 @@ class Snapshot:
         self._parameters = [parameter for root in roots for parameter in root.parameters()]
         self._places = [parameter.detach() for parameter in self._parameters]
         self._learning = self._parameters if watches_gradients else []
-        self._gradient_settings = list(map(_gradient_settings, self._learning))
-
-        tables: list[Any] = [*GLOBAL_HOOKS]
-        for layer in self._layers:
-            tables += [vars(layer), layer._modules, layer._parameters]
-            tables += [getattr(layer, hooks) for hooks in HOOKS]
-        for _, *hooks in self._gradient_settings:
-            tables += [table for table in hooks if table is not None]
-        self._empty = [table for table in tables if not table]
-        self._filled = [table for table in tables if table]
-        self._sizes = list(map(len, self._filled))
-        self._entries = list(self._current_entries())
-
-    def _current_entries(self) -> Any:
-        return chain.from_iterable(map(dict.values, self._filled))
+        self._were_learning = list(map(_requires_grad, self._learning))
+        # A module keeps its attributes, its children and its parameters in three tables.
+        self._tables: list[Any] = [vars(layer) for layer in self._layers]
+        self._tables += [layer._modules for layer in self._layers if layer._modules]
+        self._tables += [layer._parameters for layer in self._layers if layer._parameters]
+        self._copies = list(map(dict, self._tables))
+        # Another parameter of one element can be equal, so these are also compared by identity.
+        self._single = [
+            (layer._parameters, name, parameter)
+            for layer in self._layers
+            for name, parameter in layer.named_parameters(recurse=False)
+            if parameter.numel() == 1
+        ]
+        self._hooks = self._count_hooks()
+        self._next_hook = RemovableHandle.next_id
 
     def matches(self, roots: tuple[nn.Module, ...]) -> bool:
         """Whether these are the same modules, and nothing in them has been replaced or added."""
         return (
-            all(map(operator.is_, roots, self._roots))
-            and not any(self._empty)
-            and list(map(len, self._filled)) == self._sizes
-            and all(map(operator.is_, self._current_entries(), self._entries))
+            roots == self._roots
+            and self._has_same_tables()
+            and self._has_same_hooks()
             and list(map(type, self._layers)) == self._types
             and all(map(Tensor.is_set_to, self._parameters, self._places))
-            and list(map(_gradient_settings, self._learning)) == self._gradient_settings
+            and list(map(_requires_grad, self._learning)) == self._were_learning
         )
+
+    def _has_same_tables(self) -> bool:
+        try:
+            are_equal = self._tables == self._copies
+        except (RuntimeError, ValueError):  # A tensor has been replaced, and `==` is ambiguous.
+            return False
+        for table, name, parameter in self._single:
+            are_equal = are_equal and table[name] is parameter
+        return are_equal
+
+    def _has_same_hooks(self) -> bool:
+        # torch numbers all hooks in the process. If there is no new number, there is no new hook.
+        if not self._hooks and RemovableHandle.next_id == self._next_hook:
+            return True
+        self._next_hook = RemovableHandle.next_id
+        return self._count_hooks() == self._hooks
+
+    def _count_hooks(self) -> dict[int, int]:
+        tables = [*GLOBAL_HOOKS]
+        tables += [getattr(layer, name) for layer in self._layers for name in HOOKS]
+        tables += [getattr(tensor, name) for tensor in self._learning for name in TENSOR_HOOKS]
+        return {place: len(table) for place, table in enumerate(tables) if table}

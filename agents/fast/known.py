@@ -23,7 +23,7 @@ AGENTS = Path(__file__).parents[1]
 # The CRC-32 of each file that compiled code repeats. Edit one, and your edit is what runs. To
 # bring the fast paths back, make them match it; tests/agents/fast then names the new figure.
 PROVED_SOURCES = {
-    "dqn.py": 0x06C382D7,
+    "dqn.py": 0x529511A5,
     "networks/dense.py": 0x64DFF099,
     "networks/encoders.py": 0x9AE8C7FE,
     "networks/images.py": 0xB3153930,
@@ -83,7 +83,6 @@ _CONVOLVING = [
     (F, "conv2d"),
 ]
 _ACTING = [
-    *_CONVOLVING,
     *[(dense.Dense, name) for name in ("__call__", "forward")],
     *[(q_network.QNetwork, name) for name in ("__call__", "forward", "values", "_by_action")],
     (q_network, "_through"),
@@ -92,8 +91,10 @@ _ACTING = [
 ]
 CONVOLVING = Functions(*_CONVOLVING)
 ACTING = Functions(*_ACTING)
+ACTING_ON_GRIDS = Functions(*_ACTING, *_CONVOLVING)
 RMSPROP = Functions((optimizers, "rmsprop"))
 LEARNING = Functions(
+    *_CONVOLVING,
     *_ACTING,
     *_defined_in(mean, mean.Mean, bootstrap, q_function.QFunction),
     *_defined_in(optimizers, optimizers.Optimizer),

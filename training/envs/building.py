@@ -5,7 +5,7 @@ import warnings
 from contextlib import ExitStack
 from typing import Any
 
-from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
+from gymnasium.vector import AutoresetMode, VectorEnv
 
 from ...configs import Config
 from ...memory import ReplayMemory
@@ -14,6 +14,7 @@ from ...wrappers.atari_pipeline import for_learning
 from ..errors import EnvError, RunError
 from . import sharing
 from .adapter import Adapter
+from .in_process import InProcess
 from .recipe import Recipe
 from .watching import Watched
 from .workers import Workers
@@ -39,17 +40,16 @@ def make_captured(recipe: Recipe, memory: ReplayMemory, seeds: list[int]) -> Any
 
 def make_copies(recipe: Recipe, count: int) -> VectorEnv:
     """A vector env without autoreset, since the player gives each episode its seed."""
-    mode = AutoresetMode.DISABLED
     if recipe.config.async_envs:
-        workers = Workers([recipe.make] * count, copy=False, context="spawn", autoreset_mode=mode)
+        mode = AutoresetMode.DISABLED
+        workers = Workers([recipe.make] * count, context="spawn", autoreset_mode=mode)
         return Watched(workers)
     with ExitStack() as made:
         envs = [made.enter_context(recipe.make())]
         if count > 1:
             envs.append(made.enter_context(another_copy(recipe, envs[0])))
         envs += [made.enter_context(recipe.make()) for _ in range(count - 2)]
-        makers: list[Any] = [lambda env=env: env for env in envs]
-        copies = Watched(SyncVectorEnv(makers, copy=False, autoreset_mode=mode))
+        copies = Watched(InProcess(envs))
         made.pop_all()
     return copies
 

@@ -94,6 +94,8 @@ class Player:
         self.last_outcome = (reward, terminated, truncated, info)
         self.returns += reward
         self.clock += 1
+        if not (self.is_atari or ENDING in info):  # This is far quicker than a look at the flags.
+            return []
         return (terminated | truncated).nonzero()[0].tolist()
 
     def _episode(self, i: int) -> Episode:

@@ -168,6 +168,16 @@ def test_a_layer_of_your_own_that_was_frozen_at_first_can_be_unfrozen():
     assert not torch.equal(encoder.weight, before)
 
 
+def test_a_parameter_of_one_element_may_be_replaced_by_an_equal_one():
+    agent = DQN(SPACES["vector"], THREE, AgentConfig(hidden=(1,)), seed=0)
+    obs, layer = np.ones(3, np.float32), first_layer(agent.online)
+    agent.values(obs)
+    layer.bias = nn.Parameter(layer.bias.detach().clone())
+    agent.values(obs)
+    layer.bias.data += 5
+    np.testing.assert_allclose(agent.values(obs), agent.online(torch.ones(1, 3))[0].detach(), 1e-5)
+
+
 def test_after_a_reset_the_model_that_is_saved_is_the_one_that_was_trained():
     agent = DQN(SPACES["vector"], THREE, seed=0)
     batch = filled(Drift(SPACES["vector"], 9), 12).sample(8)
