@@ -21,6 +21,7 @@ class Actions:
         self.is_nested = not isinstance(self._parts, Space)
         self._sizes = tuple(size for part in parts for size in _sizes(part))
         self._starts = np.concatenate([_starts(part) for part in parts])
+        self._is_own_number = self._starts.tolist() == [0]
         self.count = math.prod(self._sizes)
         if self.count > MOST_ACTIONS:
             raise ValueError(
@@ -55,6 +56,8 @@ class Actions:
             if self.is_nested:
                 parts = leaves(map_leaves(lambda _, part: part, self._parts, actions))
                 actions = np.concatenate([part.reshape(len(part), -1) for part in parts], axis=1)
+            if self._is_own_number:
+                return np.ravel_multi_index((actions.reshape(len(actions)),), self._sizes)
             digits = actions.reshape(len(actions), -1) - self._starts
             return np.ravel_multi_index(tuple(digits.T), self._sizes)
         except (ValueError, TypeError, LookupError, AttributeError):

@@ -62,6 +62,7 @@ CASES = [
     ("Convolutions", without_convolutions, "sb3-atari", "ALE/Pong-v5"),
     ("Convolutions", without_convolutions, "sb3-atari", "ALE/BattleZone-v5"),
     ("RMSprop", without_rmsprop, "nature", "ALE/Pong-v5"),
+    ("RMSprop", without_rmsprop, "dueling", "ALE/Pong-v5"),
 ]
 
 

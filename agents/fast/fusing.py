@@ -70,10 +70,12 @@ class FusedPath(Path):
 
     # When it may run
 
+    def _replaced_in_network(self) -> str:
+        return (known.ACTING if self._grid is None else known.ACTING_ON_GRIDS).replaced()
+
     def _objection_to_acting(self, agent: Any) -> str:
-        functions = known.ACTING if self._grid is None else known.ACTING_ON_GRIDS
         return (
-            functions.replaced()
+            self._replaced_in_network()
             or known.overridden_method(agent, "_predict")
             or self._acting_guard.objection(self._examine_acting, agent, agent.online)
         )
@@ -88,7 +90,8 @@ class FusedPath(Path):
     def _objection_to_learning(self, agent: Any) -> str:
         modules = agent.online, agent.target, agent.rule
         return (
-            known.LEARNING.replaced()
+            self._replaced_in_network()
+            or known.LEARNING.replaced()
             or known.overridden_method(agent, "_burst", "_update", "_parameters")
             or self._learning_guard.objection(self._examine_learning, agent, *modules)
             or self._state.uneven_steps()

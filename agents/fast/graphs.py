@@ -67,7 +67,8 @@ class GraphPath(PinnedPath):
             return "a graph cannot follow a learning rate that changes"
         modules = agent.online, agent.target, agent.rule
         return (
-            known.LEARNING.replaced()
+            known.ACTING_ON_GRIDS.replaced()
+            or known.LEARNING.replaced()
             or known.overridden_method(agent, "_burst", "_update", "_parameters", "_predict")
             or self._guard.objection(self._examine, agent, *modules)
         )

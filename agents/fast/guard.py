@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from .known import GLOBAL_HOOKS, HOOKS, TENSOR_HOOKS
+from .known import BOOKKEEPING, GLOBAL_HOOKS, HOOKS, TENSOR_HOOKS
 
 _requires_grad = operator.attrgetter("requires_grad")
 
@@ -43,21 +43,24 @@ class Snapshot:
         self._layers = [layer for root in roots for layer in root.modules()]
         self._types = list(map(type, self._layers))
         self._parameters = [parameter for root in roots for parameter in root.parameters()]
-        self._places = [parameter.detach() for parameter in self._parameters]
+        self._places = self._current_places()
+        # While the old values are held, no new tensor can come to lie at their address.
+        self._held = [parameter.detach() for parameter in self._parameters]
         self._learning = self._parameters if watches_gradients else []
         self._were_learning = list(map(_requires_grad, self._learning))
         # A module keeps its attributes, its children and its parameters in three tables.
-        self._tables: list[Any] = [vars(layer) for layer in self._layers]
-        self._tables += [layer._modules for layer in self._layers if layer._modules]
-        self._tables += [layer._parameters for layer in self._layers if layer._parameters]
-        self._copies = list(map(dict, self._tables))
-        # Another parameter of one element can be equal, so these are also compared by identity.
-        self._single = [
-            (layer._parameters, name, parameter)
+        self._tables: list[Any] = [
+            table
             for layer in self._layers
-            for name, parameter in layer.named_parameters(recurse=False)
-            if parameter.numel() == 1
+            for table in (vars(layer), layer._modules, layer._parameters)
         ]
+        self._sizes = list(map(len, self._tables))
+        entries = [
+            (table, key) for table in self._tables for key in table if key not in BOOKKEEPING
+        ]
+        self._homes = [table for table, _ in entries]
+        self._keys = [key for _, key in entries]
+        self._values = [table[key] for table, key in entries]
         self._hooks = self._count_hooks()
         self._next_hook = RemovableHandle.next_id
 
@@ -68,18 +71,22 @@ class Snapshot:
             and self._has_same_tables()
             and self._has_same_hooks()
             and list(map(type, self._layers)) == self._types
-            and all(map(Tensor.is_set_to, self._parameters, self._places))
+            and self._current_places() == self._places
             and list(map(_requires_grad, self._learning)) == self._were_learning
         )
 
+    def _current_places(self) -> list[Any]:
+        tensors = self._parameters
+        return [
+            *map(Tensor.data_ptr, tensors),
+            *map(Tensor.numel, tensors),
+            *map(Tensor.stride, tensors),
+        ]
+
     def _has_same_tables(self) -> bool:
-        try:
-            are_equal = self._tables == self._copies
-        except (RuntimeError, ValueError):  # A tensor has been replaced, and `==` is ambiguous.
-            return False
-        for table, name, parameter in self._single:
-            are_equal = are_equal and table[name] is parameter
-        return are_equal
+        values = map(dict.get, self._homes, self._keys)
+        has_same_sizes = list(map(len, self._tables)) == self._sizes
+        return has_same_sizes and all(map(operator.is_, values, self._values))
 
     def _has_same_hooks(self) -> bool:
         # torch numbers all hooks in the process. If there is no new number, there is no new hook.

@@ -36,7 +36,7 @@ PROVED_SOURCES = {
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 GLOBAL_HOOKS = [getattr(nn.modules.module, f"_global{name}") for name in HOOKS]
 TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
-_BOOKKEEPING = {*vars(nn.Module()), "shortcut"}  # Attributes that say nothing about a layer.
+BOOKKEEPING = {*vars(nn.Module()), "shortcut"}  # Attributes that say nothing about a layer.
 
 
 def checksum(name: str) -> int:
@@ -94,8 +94,6 @@ ACTING = Functions(*_ACTING)
 ACTING_ON_GRIDS = Functions(*_ACTING, *_CONVOLVING)
 RMSPROP = Functions((optimizers, "rmsprop"))
 LEARNING = Functions(
-    *_CONVOLVING,
-    *_ACTING,
     *_defined_in(mean, mean.Mean, bootstrap, q_function.QFunction),
     *_defined_in(optimizers, optimizers.Optimizer),
     (F, "huber_loss"),
@@ -123,7 +121,7 @@ def blueprint(network: nn.Module) -> dict[str, Any]:
     """All that decides what each layer computes, but for the values of its weights."""
 
     def describe(layer: nn.Module) -> Any:
-        attributes = {k: repr(v) for k, v in vars(layer).items() if k not in _BOOKKEEPING}
+        attributes = {k: repr(v) for k, v in vars(layer).items() if k not in BOOKKEEPING}
         parameters = [
             (name, type(tensor), tensor.shape, tensor.dtype, tensor.device)
             for name, tensor in layer.named_parameters(recurse=False)

@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 
 import gymnasium as gym
 
+from ...memory.checks import MAX_REWARD
 from ...wrappers.recording import snapshot
 from ..errors import EnvError, describe
 from . import layers, sharing
@@ -82,22 +83,28 @@ class Adapter(gym.Wrapper):
         self._steps += 1
         try:
             result = self.env.step(action)
-            if not (isinstance(result, tuple | list) and len(result) == 5 and _is_info(result[4])):
-                raise EnvError(f"it returned {short(result)}, not five values. {OLD_API}")
-            obs = self._observations.read(result[0])
-            reward = read_reward(result[1])
-            terminated = read_flag(result[2], "terminated")
-            truncated = read_flag(result[3], "truncated")
+            # Most steps need no conversion, and testing for that costs less than a call.
+            if type(result) is not tuple or len(result) != 5:
+                result = _five_values(result)
+            obs, reward, terminated, truncated, info = result
+            if type(reward) is not float or not abs(reward) <= MAX_REWARD:
+                reward = read_reward(reward)
+            if type(terminated) is not bool or type(truncated) is not bool:
+                terminated = read_flag(terminated, "terminated")
+                truncated = read_flag(truncated, "truncated")
+            if type(info) is not dict:
+                info = _five_values(result)[4] or {}
+            obs = self._observations.read(obs)
             is_cut = self._steps == self.cut_at and not (terminated or truncated)
             ended = terminated or truncated or is_cut
-            info = self._masks.info_with_mask(result[4] or {}, terminated, ended)
+            kept = self._masks.info_with_mask(info, terminated, ended)
             if ended:
-                info[ENDING] = self._ending(result[4] or {}, is_cut)
+                kept[ENDING] = self._ending(info, is_cut)
         except (Exception, SystemExit) as error:
             self._fail(f"step({short(action)}), step {self._steps:,} of an episode", error)
         if self._is_normalized:
             self._normalizers.after_call()
-        return obs, reward, terminated, truncated or is_cut, info
+        return obs, reward, terminated, truncated or is_cut, kept
 
     def _ending(self, info: Any, was_cut: bool) -> Ending:
         kept = {key: value for key, value in info.items() if not is_worker() or _can_send(value)}
@@ -142,6 +149,12 @@ class Adapter(gym.Wrapper):
         self._undo.close()
         if self.closes_env:
             self.env.close()
+
+
+def _five_values(result: Any) -> Any:
+    if not (isinstance(result, tuple | list) and len(result) == 5 and _is_info(result[4])):
+        raise EnvError(f"it returned {short(result)}, not five values. {OLD_API}")
+    return result
 
 
 def _is_info(info: Any) -> bool:

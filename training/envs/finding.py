@@ -53,7 +53,9 @@ def find_maker(name: str, max_steps: int, render: bool = False) -> Callable[...,
     if name == importing.NAMELESS or (could_be_callable and (hasattr(module, env_id) or not spec)):
         maker = creator = importing.find(name, "env")
     elif spec:
-        maker = functools.partial(gym.make, spec.id, max_episode_steps=max_steps or None)
+        # The adapter checks all that Gymnasium's checker does, and at every step.
+        options: Any = {"max_episode_steps": max_steps or None, "disable_env_checker": True}
+        maker = functools.partial(gym.make, spec.id, **options)
         entry = spec.entry_point
         creator = load_env_creator(entry) if isinstance(entry, str) else entry
     else:

@@ -28,6 +28,8 @@ class Masks:
 
     def info_with_mask(self, info: dict[str, Any], terminated: bool, ended: bool) -> dict[str, Any]:
         """An `info` that holds only the mask for the env's new state, if it has one."""
+        if self._source == "nowhere" and self._key not in info:
+            return {}
         self._source = self._source or self._find_source(info)
         if self._source == "nowhere":
             if self._key and not self._is_in_obs and info.get(self._key) is not None:

@@ -13,6 +13,7 @@ from ...wrappers.spaces import map_space
 from ..errors import EnvError, EnvWarning
 
 WATCHED_OBSERVATIONS = 50
+NUMBERS = (float, int, np.number, np.bool_)
 
 
 def short(value: Any) -> str:
@@ -30,7 +31,8 @@ class Observations:
 
     def read(self, obs: Any) -> Nest:
         """A private copy, as an env may go on to overwrite its own array."""
-        copy = _read(self._parts, obs, "obs")
+        parts = self._parts
+        copy = parts.read(obs) if type(parts) is _Part else _read(parts, obs, "obs")
         if self._left_to_watch:
             self._watch_for_reuse(obs)
         return copy
@@ -115,7 +117,7 @@ class _Part:
 
 def read_reward(reward: Any) -> float:
     """One finite number."""
-    number = reward if type(reward) is float else _single(reward, "the reward")
+    number = _single(reward, "the reward")
     if not abs(number) <= MAX_REWARD:
         raise EnvError(f"the reward is NaN, infinite or huge: {number}. A reward must be finite")
     return float(number)
@@ -123,13 +125,13 @@ def read_reward(reward: Any) -> float:
 
 def read_flag(flag: Any, name: str) -> bool:
     """`terminated` or `truncated`. None counts as False, as it does in an `if`."""
-    return bool(flag if flag is None or type(flag) is bool else _single(flag, name))
+    return bool(flag if flag is None or isinstance(flag, NUMBERS) else _single(flag, name))
 
 
 def _single(value: Any, name: str) -> float:
     try:
         if isinstance(value, str):
             raise TypeError
-        return float(value if isinstance(value, int | np.generic) else np.asarray(value).item())
+        return float(value if isinstance(value, NUMBERS) else np.asarray(value).item())
     except (ValueError, TypeError, RuntimeError, OverflowError):
         raise EnvError(f"{name} is {short(repr(value))}, which is not a single number") from None
