@@ -39,7 +39,7 @@ def private_names(package):
             elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
                 defined.add(node.id)
             elif isinstance(node, ast.Attribute):
-                is_own = ast.unparse(node.value) in ("self", "super()")
+                is_own = ast.unparse(node.value) in ("self", "cls", "super()")
                 (defined if is_own else used).add(node.attr)
             elif isinstance(node, ast.ImportFrom):
                 used.update(alias.name for alias in node.names)
@@ -50,6 +50,7 @@ def test_no_package_uses_a_private_name_of_another():
     """ruff's SLF001 cannot tell this in the few files that use their own package's."""
     names = {package: private_names(package) for package in PACKAGES}
     everyones = set().union(*(defined for defined, _ in names.values()))
+    everyones -= {"_asdict", "_fields", "_make", "_replace"}  # A NamedTuple's public methods.
     for package, (defined, used) in names.items():
         assert not (used & everyones) - defined, package
 

@@ -86,10 +86,8 @@ def _state_of_version_1(head: dict[str, Any], archive: zipfile.ZipFile) -> dict[
     def group(prefix: str) -> dict[str, Tensor]:
         return {k.removeprefix(prefix): t for k, t in tensors.items() if k.startswith(prefix)}
 
-    validation = {
-        name: counters.pop(name)
-        for name in ("validated_at", "recent_returns", "best_return", "best_step")
-    }
+    validation = {name: counters.pop(name) for name in ("validated_at", "best_return", "best_step")}
+    validation["recent_returns"] = counters.pop("recent_returns", [])  # Early files have none.
     validation["best_weights"] = safetensors.torch.load(best) if best else {}
     validation["best_statistics"] = None
     steps = tensors["optimizer.steps"]

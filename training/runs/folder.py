@@ -59,7 +59,7 @@ def require_unused(folder: Path) -> None:
 def locked(folder: Path) -> Iterator[None]:
     """The system lets go of the lock when its process dies, however that happens."""
     folder.mkdir(parents=True, exist_ok=True)
-    lock = filelock.FileLock(folder / LOCK, blocking=False)
+    lock = filelock.FileLock(folder / LOCK, timeout=0)
     try:
         lock.acquire()
     except filelock.Timeout:
