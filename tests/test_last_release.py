@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from helpers import FIXTURES, metrics, with_dropout
 
 from relive.agents import DQN
@@ -48,6 +49,8 @@ def test_its_models_give_the_same_values_and_its_runs_go_on_as_they_would_have(n
         further = train(out="run", resume=True, steps=steps + 40)
     states = further.memory.transitions(0, 3).obs
     np.testing.assert_allclose(agent.values(states), expected["values"], atol=1e-5)
+    if name == "own-network" and not torch.__version__.startswith("2.13."):
+        pytest.skip("the fixture's dropout was drawn by torch 2.13, and others draw differently")
     assert further.memory.transitions(-40).action.tolist() == expected["actions_40_steps_on"]
     values = further.agent.values(states)
     np.testing.assert_allclose(values, expected["values_40_steps_on"], atol=1e-4)

@@ -9,6 +9,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from .errors import Stopped
 
 
@@ -34,6 +36,8 @@ def torch_settings(threads: int, seed: int) -> Iterator[None]:
     was_threads = torch.get_num_threads()
     was_flushing = (torch.tensor(1e-38) / 100).item() == 0
     torch.set_num_threads(threads)
+    for dtype in (np.float32, np.float64):
+        np.finfo(dtype)  # NumPy 2.0 warns if it first looks these up while denormals are flushed.
     # Adam's averages decay into denormal numbers, on which many processors are very slow.
     on_every_thread(lambda: torch.set_flush_denormal(True))
     # Once it has freed a block this large, glibc keeps smaller ones for reuse. Otherwise it asks

@@ -75,7 +75,7 @@ class Image(nn.Module):
     def _scaled(self, image: Tensor) -> Tensor:
         x = image.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
         if self.is_picture:
-            return x.sub_(self._config.pixel_offset).mul_(1 / self._config.pixel_scale)
+            return (x - self._config.pixel_offset).mul_(1 / self._config.pixel_scale)
         return x.log1p() if self.takes_log else x
 
 

@@ -65,7 +65,7 @@ class QNetwork(nn.Module):
     def values(self, outputs: Tensor) -> Tensor:
         """The Q-values, of shape (rows, actions): for a distribution, its mean."""
         if self.atoms is not None:
-            return outputs.softmax(dim=2) @ self.atoms
+            return (outputs.softmax(dim=2) * self.atoms).sum(dim=2)
         if self._config.distribution == "quantile":
             return outputs.mean(dim=2)
         return outputs

@@ -8,7 +8,7 @@ import torch
 from envs import Drift
 from gymnasium import spaces
 from helpers import filled
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from relive.agents import DQN, threads
@@ -63,6 +63,15 @@ def assert_same(ours, plain, images, parts):
         torch.testing.assert_close(a, b, rtol=0, atol=2e-5 * b.abs().max().item())
 
 
+def nearest_to_zero(encoder, images):
+    encoder = copy.deepcopy(encoder)
+    sizes = []
+    for layer in encoder.layers:
+        layer.register_forward_hook(lambda _, inputs, units: sizes.append(units.abs().min()))
+    encoder(images)
+    return min(sizes)
+
+
 @pytest.mark.parametrize("preset", ["sb3-atari", "dopamine", "der", "pong-fast"])
 @pytest.mark.parametrize("changes", [0, 5, 10**5])
 def test_the_presets_networks(preset, changes):
@@ -85,7 +94,9 @@ LAYERS = st.tuples(st.sampled_from([16, 48]), st.integers(1, 5), st.integers(1, 
 )
 def test_any_layers(shape, convolutions, same_padding, count, changes, parts):
     encoders = both(shape, convolutions=convolutions, same_padding=same_padding, pixel_offset=87)
-    assert_same(*encoders, scenes(count, shape, changes), parts)
+    images = scenes(count, shape, changes)
+    assume(nearest_to_zero(encoders[1], images) > 2e-8)  # Rounding would decide that unit's ReLU.
+    assert_same(*encoders, images, parts)
 
 
 @pytest.mark.parametrize("optimizer", ["adam", "rmsprop"])
