@@ -21,7 +21,7 @@ from .networks import QNetwork
 from .optimizers import Optimizer
 from .rules import Rule, built_in_rule
 from .rules.base import check_loss
-from .rules.q_function import QFunction
+from .rules.q_function import HandOut, QFunction
 from .rules.stand_in import StandIn
 
 Encoder = nn.Module | Callable[[Space], nn.Module] | None
@@ -80,6 +80,7 @@ class DQN:
         self.target = copy.deepcopy(self.online).requires_grad_(False)
         self.loss = torch.zeros((), device=self.device)
         self._optimizer = Optimizer(config)
+        self._hand_out: HandOut | None = None  # Set while another thread can help with an update.
         self._path = fast.choose(self)
 
     def _new_network(self, network: Any) -> QNetwork:
@@ -114,6 +115,8 @@ class DQN:
         """One gradient step on the rule's loss."""
         online = QFunction(self.online, noises.choosing, noises.learning, learns=True)
         target = QFunction(self.target, noises.target, None, learns=False)
+        if self._hand_out:
+            target.look_ahead(batch.next_obs, self._hand_out)
         result = self.rule.loss(online, target, batch)
         losses, errors = check_loss(self.rule, result, len(batch.action))
         loss = (losses * batch.weight).mean()

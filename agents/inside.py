@@ -1,12 +1,16 @@
 """What a run may know of an agent's insides. None of it is public."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
 from .dqn import DQN
 from .model_file import require_fit
-from .rules import Rule
+from .networks.encoders import Custom
+from .rules import Rule, built_in_rule
+from .rules.q_function import HandOut
 
 
 def describe_path(agent: DQN) -> str:
@@ -19,6 +23,34 @@ def swap_generator(agent: DQN, rng: np.random.Generator) -> np.random.Generator:
     old = agent._rng
     agent._rng = rng
     return old
+
+
+@contextmanager
+def generator_restored_on_error(agent: DQN) -> Iterator[None]:
+    """So that an update that failed draws the same noise when it is made again."""
+    state = agent._rng.bit_generator.state
+    try:
+        yield
+    except BaseException:
+        agent._rng.bit_generator.state = state
+        raise
+
+
+def is_built_in(agent: DQN) -> bool:
+    """Whether the rule and the network are Relive's own, so that we know what they do."""
+    has_own_rule = type(agent.rule) is not type(built_in_rule(agent.config))
+    return not (has_own_rule or isinstance(agent.online.encoder, Custom))
+
+
+@contextmanager
+def sharing_target_passes(agent: DQN, hand_out: HandOut) -> Iterator[None]:
+    """A user's rule may change the batch or the target network first, so its passes stay put."""
+    if is_built_in(agent) and agent.target is not agent.online:
+        agent._hand_out = hand_out
+    try:
+        yield
+    finally:
+        agent._hand_out = None
 
 
 def state_dict(agent: DQN) -> dict[str, Any]:

@@ -72,7 +72,7 @@ def gain(name: str, make_plain: Callable[[DQN, str], DQN], preset: str, env: str
         run = assembling.new_run(config, assembling.Given(), assembling.new_memory(config), stack)
         run.player.start()
         while run.step < 2_000:
-            loop.take_step(run)
+            run.loop.take_step()
 
         def update(agent: DQN) -> None:
             agent.learn(run.memory.sample(config.batch_size))

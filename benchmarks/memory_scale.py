@@ -20,7 +20,7 @@ from memory_race import VECTOR, cartpole_steps, filled_with_vectors, race_adds, 
 
 from relive.configs import load
 from relive.memory import ReplayMemory
-from relive.training import assembling, loop, state
+from relive.training import assembling, state
 from relive.training.process import usable_cores
 from relive.training.runs import checkpoint
 
@@ -47,10 +47,10 @@ def million_atari_steps() -> None:
     memory = assembling.new_memory(config)
     run = assembling.new_run(config, assembling.Given(), memory, ExitStack())
     run.player.start()
-    loop.take_step(run)
+    run.loop.take_step()
     growth = machine.watch_growth()
     while len(memory) < memory.capacity:
-        loop.take_step(run)
+        run.loop.take_step()
     memory.sample(32)
     print(f"{GAME}: {memory}, and the process grew by {growth() / 1e6:.0f} MB")
     with tempfile.TemporaryDirectory() as folder:

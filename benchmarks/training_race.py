@@ -25,7 +25,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from relive.agents import DQN
 from relive.configs import Config, load
-from relive.training import assembling, loop, train
+from relive.training import assembling, train
 from relive.training.process import usable_cores
 from relive.training.run import Run
 
@@ -83,7 +83,7 @@ def split(config: Config, warm_up: int, steps: int, wait: bool = False) -> dict[
         run = assembling.new_run(config, assembling.Given(), assembling.new_memory(config), stack)
         run.player.start()
         while run.step < warm_up:
-            loop.take_step(run)
+            run.loop.take_step()
         for method in ("step", "reset"):
             timed(run.player.env.env, method, "env")
             timed(run.player.env, method, "capture")
@@ -93,7 +93,7 @@ def split(config: Config, warm_up: int, steps: int, wait: bool = False) -> dict[
         timed(run.agent, "learn", "learning")
         start, updates = time.perf_counter(), run.counters.updates
         while run.step < warm_up + steps:
-            loop.take_step(run)
+            run.loop.take_step()
         run.require_finite()  # Waits for a GPU.
         seconds["all"], seconds["updates"] = (
             time.perf_counter() - start,

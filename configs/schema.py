@@ -25,6 +25,7 @@ class RunConfig(Settings):
     threads: int = incidental(
         0, "CPU threads; 0 takes one for vectors, up to 8 for images", 0, 1024
     )
+    overlap: bool = setting(False, "act while learning, with weights that are one burst old")
     checkpoint_every: int = incidental(
         0, "steps between checkpoints; 0 spends 1% of the time on them"
     )

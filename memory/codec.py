@@ -25,6 +25,7 @@ from .compiled import (
     helper,
     kernel,
     load32,
+    long_kernel,
     lowest_bit,
     prefetch,
     store32,
@@ -240,7 +241,7 @@ def write_frames(
                 _stamp(heap, space, blocks, leaf, next_ids[j], first_key + i)
 
 
-@kernel
+@long_kernel
 def read_frames(
     data: np.ndarray, shift: int, leaves: np.ndarray, which: int,
     ids: np.ndarray, first: np.ndarray, last: np.ndarray, out: np.ndarray,

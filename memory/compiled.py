@@ -27,18 +27,23 @@ _HELPER: dict[str, Any] = _KERNEL | {
 _VECTORIZED: dict[str, Any] = _HELPER | {"fastmath": {"reassoc", "contract"}}
 
 
-def kernel(function: Callable[..., Any]) -> Any:
+def kernel(function: Callable[..., Any], releases_gil: bool = False) -> Any:
     """Compile `function` on first use, and cache it on disk where a folder can be written.
 
     A kernel that Python calls must return a number or nothing, and fill arrays that it is given.
     To return an array Numba runs Python code, where a Ctrl-C would turn into a SystemError.
     """
-    dispatcher = numba.njit(**_KERNEL)(function)
+    dispatcher = numba.njit(**_KERNEL, nogil=releases_gil)(function)
     cache_on_disk(dispatcher, function)
     if not _TARGET.DISABLE_JIT:
         # Numba can neither be interrupted nor entered again while it compiles or loads a function.
         dispatcher.compile = signals_held()(dispatcher.compile)
     return dispatcher
+
+
+def long_kernel(function: Callable[..., Any]) -> Any:
+    """A `kernel` that lets other threads run meanwhile. For a short one that costs too much."""
+    return kernel(function, releases_gil=True)
 
 
 def helper(function: Callable[..., Any]) -> Any:

@@ -23,6 +23,8 @@ from .envs.replaying import ReplayablePlayer
 from .errors import RunError
 from .evaluation import Examiner, scored_config
 from .importing import NAMELESS
+from .loop import Loop
+from .overlap import Overlap
 from .preloading import preload
 from .process import torch_settings, usable_cores
 from .randomness import AGENT, ENVS, EVALUATION, MEMORY, generator, seed_of
@@ -57,9 +59,10 @@ def new_memory(config: Config) -> ReplayMemory:
 
 def new_run(config: Config, given: Given, memory: ReplayMemory, stack: ExitStack) -> Run:
     """A run that is yet to be started or restored. `stack` closes its env and resets torch."""
-    threads = config.threads or min(MOST_THREADS, usable_cores())
+    sides = 2 if config.overlap else 1  # Acting and learning each get half of the threads.
+    threads = config.threads or min(sides * MOST_THREADS, usable_cores())
     rng = generator(config, ENVS)
-    recipe = _training_recipe(dataclasses.replace(config, threads=threads), given)
+    recipe = _training_recipe(dataclasses.replace(config, threads=max(1, threads // sides)), given)
     env = building.make_captured(recipe, memory, first_seeds(rng, config.num_envs))
     stack.callback(env.close)
     agent = DQN(
@@ -72,10 +75,13 @@ def new_run(config: Config, given: Given, memory: ReplayMemory, stack: ExitStack
         rule=_named_rule(config) if given.rule is None else given.rule,
     )
     if not (config.threads or has_picture(agent.observation_space)):
-        threads = 1
+        threads = min(threads, sides)
     config = dataclasses.replace(config, threads=threads)
-    stack.enter_context(torch_settings(threads, config.seed))
-    return Run(config, agent, memory, ReplayablePlayer(env, rng, config.mask_key))
+    stack.enter_context(torch_settings(max(1, threads // sides), config.seed))
+    run = Run(config, agent, memory, ReplayablePlayer(env, rng, config.mask_key))
+    run.loop = Overlap(run) if config.overlap else Loop(run)
+    stack.callback(run.loop.close)
+    return run
 
 
 def _training_recipe(config: Config, given: Given) -> Recipe:

@@ -1,46 +1,72 @@
 """The training loop: act, remember, learn. All else that happens in a run is a callback."""
 
+from typing import Any
+
 from . import schedules
 from .envs.player import Episode
 from .run import Run
 from .schedules import times_due
 
 
-def train_until_over(run: Run) -> None:
-    """Take steps until the run has had all of them, or something stops it."""
-    run.notify("on_start")
-    while not run.is_over:
-        for episode in take_step(run):
-            run.notify("on_episode", episode)
-        run.notify("on_step")
+class Loop:
+    """Acts and learns in turn. `overlap.py` has a loop that does both at once."""
 
+    def __init__(self, run: Run) -> None:
+        self.run = run
 
-def take_step(run: Run) -> list[Episode]:
-    """Step every copy of the env once, and do what falls due. Returns the episodes that ended."""
-    config = run.config
-    before = run.step
-    after = before + config.num_envs
+    def train(self) -> None:
+        """Take steps until the run has had all of them, or something stops it."""
+        run = self.run
+        run.notify("on_start")
+        while not run.is_over:
+            for episode in self.take_step():
+                run.notify("on_episode", episode)
+            run.notify("on_step")
 
-    epsilon = schedules.epsilon(config, before)
-    actions = run.agent.act(run.player.obs, epsilon, mask=run.player.mask, noise=True)
-    episodes = run.player.step(actions)  # The env's wrapper puts the transitions in the memory.
-    run.counters.step = after
+    def take_step(self) -> list[Episode]:
+        """Step every copy of the env once, and do what falls due. Returns the ended episodes."""
+        run = self.run
+        config = run.config
+        before = run.step
+        after = before + config.num_envs
 
-    for _ in range(times_due(config.target_every, before, after)):
-        run.agent.update_target()
-        run.counters.target_updates += 1
+        epsilon = schedules.epsilon(config, before)
+        actions = run.agent.act(run.player.obs, epsilon, mask=run.player.mask, noise=True)
+        episodes = run.player.step(actions)  # The env's wrapper puts the transitions in the memory.
+        run.counters.step = after
 
-    bursts = times_due(config.update_every, max(before, config.learning_starts), after)
-    learn(run, bursts * config.updates_per_burst)
-    return episodes
+        for _ in range(times_due(config.target_every, before, after)):
+            run.agent.update_target()
+            run.counters.target_updates += 1
 
+        self.learn(schedules.updates_due(config, before, after))
+        return episodes
 
-def learn(run: Run, updates: int) -> None:
-    """Make that many updates, drawing as many of their batches at once as the source allows."""
-    while updates:
-        together = min(updates, run.source.most_updates())
-        batch = run.source.sample(together, run.step)
-        errors = run.agent.learn(batch, together)
-        run.source.report(batch, errors)
-        run.counters.count_updates(together, run.agent.loss)
-        updates -= together
+    def learn(self, updates: int) -> None:
+        """Make that many updates, drawing as many of their batches at once as the source allows."""
+        run = self.run
+        while updates:
+            together = min(updates, run.source.most_updates())
+            batch = run.source.sample(together, run.step)
+            errors = run.agent.learn(batch, together)
+            run.source.report(batch.key, errors)
+            run.counters.count_updates(together, run.agent.loss)
+            updates -= together
+
+    # The rest matters only to a loop that has work under way between its steps.
+
+    may_learn_next = True  # Whether the next step may begin an update.
+    has_failed_cleanly = False  # Whether an error has left a state that is fit to save.
+
+    def wait(self) -> None:
+        """Return once nothing is using the agent."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """The work that has been begun and not finished."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """The inverse of `state_dict`."""
+
+    def close(self) -> None:
+        """End any thread that the loop has started."""

@@ -37,11 +37,10 @@ class Counters:
 
 
 class Run:
-    """What a callback is given. The attributes below are public, as are `step`, `log` and `stop`.
+    """What a callback is given. `agent`, `step`, `log` and `stop` are public, as are these.
 
     Attributes:
-        agent: The `DQN` that is being trained.
-        memory: Its `ReplayMemory`.
+        memory: The `ReplayMemory`.
         config: All the settings.
         folder: The run's folder.
         summary: The figures of the finished run, in `on_end`. Until then it is None.
@@ -51,18 +50,26 @@ class Run:
         self, config: Config, agent: DQN, memory: ReplayMemory, player: ReplayablePlayer
     ) -> None:
         self.config = config
-        self.agent = agent
+        self._agent = agent
         self.memory = memory
         self.folder = Path(config.out)
         self.summary: dict[str, Any] | None = None
         self.player = player
         self.source = MemorySource(memory, config)
         self.counters = Counters()
+        self.loop: Any = None  # It needs the run, so it is made next.
         self.callbacks: list[Any] = []
         self.hooks: dict[str, list[Callable[..., None]]] = {}  # The methods that listen to each.
         self.stopped_by: str | None = None
         self.callback_error: BaseException | None = None
         self.clock_zero = time.monotonic()
+
+    @property
+    def agent(self) -> DQN:
+        """The `DQN` that is being trained. With `overlap`, this waits for any update under way."""
+        if self.loop:
+            self.loop.wait()
+        return self._agent
 
     @property
     def step(self) -> int:

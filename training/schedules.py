@@ -37,6 +37,12 @@ def learning_rate(config: Config, step: int) -> float:
     return linear(config.learning_rate, config.learning_rate_end, config.learning_rate_steps, step)
 
 
+def updates_due(config: ScheduleConfig, before: int, after: int) -> int:
+    """The updates that fall due between two step counts."""
+    bursts = times_due(config.update_every, max(before, config.learning_starts), after)
+    return bursts * config.updates_per_burst
+
+
 def times_due(period: int, before: int, after: int) -> int:
     """How many multiples of `period` were passed, however many envs stepped at once."""
     return after // period - before // period if period and after > before else 0

@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
-from . import env_setup, figures, loop
+from . import env_setup, figures
 from .callbacks.base import Callback, hooks_of
 from .callbacks.checkpoints import Checkpoints
 from .callbacks.fresh_statistics import FreshStatistics
@@ -86,9 +86,10 @@ class Session:
     def _train(self) -> None:
         env_setup.record(self._run)
         try:
-            loop.train_until_over(self._run)
-        except Stopped:
-            self._checkpoints.save(self._run)
+            self._run.loop.train()
+        except BaseException as error:
+            if isinstance(error, Stopped) or self._run.loop.has_failed_cleanly:
+                self._checkpoints.save(self._run)
             raise
         self._checkpoints.save(self._run)
 

@@ -1,5 +1,6 @@
 """Where the next batch comes from. A source of another kind wraps this one."""
 
+import numpy as np
 from torch import Tensor
 
 from ..configs import Config
@@ -28,6 +29,6 @@ class MemorySource:
         beta = schedules.beta(self._config, step)
         return self._memory.sample(updates * self._config.batch_size, beta=beta)
 
-    def report(self, batch: Batch, errors: Tensor) -> None:
+    def report(self, keys: np.ndarray, errors: Tensor) -> None:
         """Take note of how wrong the agent was about each transition."""
-        self._memory.update_priorities(batch.key, errors)
+        self._memory.update_priorities(keys, errors)

@@ -9,11 +9,11 @@ from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
 from ...configs import AgentConfig
+from ..guard import Guard
 from ..networks.images import Image, Pads
 from ..threads import OPENMP
 from . import convolving, known
 from .convolving import Images, Plan
-from .guard import Guard
 from .tiles import PANEL, floats
 
 PATCHES_IN_A_GROUP = 384

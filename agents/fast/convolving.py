@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...memory.compiled import copy, kernel, load32, vectorized
+from ...memory.compiled import copy, load32, long_kernel, vectorized
 from .parallel import in_parts
 from .tiles import NO_FLOOR, PANEL, address, listed_product
 
@@ -219,11 +219,11 @@ def _for_inputs(plan: Plan, slopes: Array, panels: Array, patches: Array, total:
 _forward_in_parts, _backward_in_parts = in_parts(_forward), in_parts(_backward)
 
 
-@kernel
+@long_kernel
 def forward(openmp: int, parts: int, *arguments: Any) -> None:
     _forward_in_parts(openmp, parts, arguments)
 
 
-@kernel
+@long_kernel
 def backward(openmp: int, parts: int, *arguments: Any) -> None:
     _backward_in_parts(openmp, parts, arguments)

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from ...configs import AgentConfig
-from ...memory.compiled import kernel, vectorized
+from ...memory.compiled import kernel, long_kernel, vectorized
 from ..rules.mean import Mean
 from .convolving import add_for_weights, clear, multiply_patches
 from .fused_optimizers import adam, rmsprop
@@ -149,7 +149,7 @@ def _optimize(state: np.ndarray, gradient: np.ndarray, step: float, settings: np
         rmsprop(own, gradient, scale, rate, settings[DECAY], eps, settings[EPS_INSIDE] > 0)
 
 
-@kernel
+@long_kernel
 def burst(
     grid: Any, state: np.ndarray, widths: np.ndarray, steps: float, settings: np.ndarray, size: int,
     units: np.ndarray, flipped: np.ndarray, scratch: np.ndarray, gradient: np.ndarray,

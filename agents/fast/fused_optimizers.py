@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...memory.compiled import kernel, vectorized
+from ...memory.compiled import long_kernel, vectorized
 from . import known
 
 F32 = np.float32
@@ -61,6 +61,6 @@ def rmsprop_on_tensors(*arguments: Any) -> bool:
     return True
 
 
-@kernel
+@long_kernel
 def _rmsprop_kernel(state: Any, gradient: np.ndarray, *settings: Any) -> None:
     rmsprop(state, gradient, F32(1), *settings)

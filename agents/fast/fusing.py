@@ -10,6 +10,7 @@ from torch import Tensor
 from ...configs import AgentConfig
 from ...memory.nest import Nest
 from ..devices import on_device
+from ..guard import Guard
 from ..inputs import Transitions
 from ..networks import QNetwork
 from ..networks.encoders import Custom, Flat
@@ -18,7 +19,6 @@ from ..rules.mean import Mean
 from . import fused, known
 from .convolutions import grid_plan
 from .flat_state import FlatState
-from .guard import Guard
 from .plain import Path
 from .tiles import COLUMNS, PANEL, floats
 

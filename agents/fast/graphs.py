@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from ...memory.nest import Nest, map_leaves
+from ..guard import Guard
 from ..networks.encoders import Custom
 from ..rules import built_in_rule
 from . import known
-from .guard import Guard
 from .packing import pack, unpack
 from .plain import Path
 

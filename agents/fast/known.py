@@ -16,6 +16,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from .. import optimizers
+from ..guard import BOOKKEEPING, GLOBAL_HOOKS, HOOKS, TENSOR_HOOKS
 from ..networks import dense, encoders, images, q_network
 from ..rules import bootstrap, mean, q_function
 
@@ -23,20 +24,16 @@ AGENTS = Path(__file__).parents[1]
 # The CRC-32 of each file that compiled code repeats. Edit one, and your edit is what runs. To
 # bring the fast paths back, make them match it; tests/agents/fast then names the new figure.
 PROVED_SOURCES = {
-    "dqn.py": 0x529511A5,
+    "dqn.py": 0x2ADF8DA9,
     "networks/dense.py": 0x64DFF099,
     "networks/encoders.py": 0x9AE8C7FE,
     "networks/images.py": 0x7F0959A8,
     "networks/q_network.py": 0xF3CC217F,
     "optimizers.py": 0x91934C3B,
-    "rules/bootstrap.py": 0x1DB602B7,
-    "rules/mean.py": 0xBABEE9C6,
-    "rules/q_function.py": 0xA2D4F6D4,
+    "rules/bootstrap.py": 0x5C953C29,
+    "rules/mean.py": 0x1C96BC54,
+    "rules/q_function.py": 0xC3A11D13,
 }
-HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-GLOBAL_HOOKS = [getattr(nn.modules.module, f"_global{name}") for name in HOOKS]
-TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
-BOOKKEEPING = {*vars(nn.Module()), "shortcut"}  # Attributes that say nothing about a layer.
 
 
 def checksum(name: str) -> int:

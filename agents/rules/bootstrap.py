@@ -13,8 +13,9 @@ def next_outputs(online: QFunction, target: QFunction, batch: Transitions, doubl
 
     With `double`, the online network chooses that action (van Hasselt et al. 2016).
     """
-    outputs = target.outputs(batch.next_obs)
-    values = online(batch.next_obs) if double else target.values(outputs)
+    online_values = online(batch.next_obs) if double else None
+    outputs = target.outputs(batch.next_obs)  # It comes last, as another thread may be at it.
+    values = target.values(outputs) if online_values is None else online_values
     if batch.next_legal is not None:
         values = values.masked_fill(~batch.next_legal, -torch.inf)
     return of_action(outputs, values.argmax(dim=1))

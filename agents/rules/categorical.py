@@ -21,10 +21,10 @@ class Categorical(Rule):
         self, online: QFunction, target: QFunction, batch: Transitions
     ) -> tuple[Tensor, Tensor]:
         """The error is the loss itself."""
+        logits = of_action(online.outputs(batch.obs), batch.action)
         next_probabilities = next_outputs(online, target, batch, self.double_q).softmax(dim=1)
         moved_atoms = batch.reward[:, None] + batch.discount[:, None] * online.atoms
         goal = project(moved_atoms, next_probabilities, online.atoms)
-        logits = of_action(online.outputs(batch.obs), batch.action)
         losses = cross_entropy(logits, goal)
         return losses, losses.detach().clamp(max=LARGEST_PRIORITY)
 

@@ -22,9 +22,9 @@ class Mean(Rule):
         self, online: QFunction, target: QFunction, batch: Transitions
     ) -> tuple[Tensor, Tensor]:
         """The error is the temporal-difference error."""
+        value = of_action(online(batch.obs), batch.action)
         next_value = next_outputs(online, target, batch, self.double_q)
         goal = batch.reward + batch.discount * next_value
-        value = of_action(online(batch.obs), batch.action)
         if self.shape == "huber":
             losses = huber_loss(value, goal, self.threshold)
         elif self.shape == "squared":

@@ -1,10 +1,16 @@
 """A network as a rule sees it."""
 
+import copy
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
 from ...memory.nest import Nest
 from ..networks import QNetwork
+
+# Takes some work to another thread, and returns a function that waits for its result.
+HandOut = Callable[[Callable[[], Tensor]], Callable[[], Tensor]]
 
 
 class QFunction:
@@ -23,17 +29,25 @@ class QFunction:
         self._noise = noise
         self._learning_noise = learning_noise
         self._learns = learns
+        self._ahead: tuple[Nest, Callable[[], Tensor]] | None = None
 
     def __call__(self, obs: Nest) -> Tensor:
         return self.values(self.outputs(obs))
 
     def outputs(self, obs: Nest) -> Tensor:
         """The last layer: Q-values, or logits or quantiles of shape (rows, actions, atoms)."""
+        if self._ahead and self._ahead[0] is obs:
+            return self._ahead[1]()
         if self._learns and torch.is_grad_enabled():
             with self.network.training_mode():
                 return self.network(obs, self._learning_noise)
         with torch.no_grad():
             return self.network(obs, self._noise)
+
+    def look_ahead(self, obs: Nest, hand_out: HandOut) -> None:
+        """Let another thread start on `outputs(obs)`."""
+        plain = copy.copy(self)
+        self._ahead = obs, hand_out(lambda: plain.outputs(obs))
 
     def values(self, outputs: Tensor) -> Tensor:
         """The Q-values that `outputs` stand for."""

@@ -21,9 +21,9 @@ class Quantile(Rule):
         self, online: QFunction, target: QFunction, batch: Transitions
     ) -> tuple[Tensor, Tensor]:
         """The error is the loss itself."""
+        quantiles = of_action(online.outputs(batch.obs), batch.action)
         next_quantiles = next_outputs(online, target, batch, self.double_q)
         goals = batch.reward[:, None] + batch.discount[:, None] * next_quantiles
-        quantiles = of_action(online.outputs(batch.obs), batch.action)
         losses = quantile_loss(quantiles, goals, self.threshold)
         return losses, losses.detach()
 

@@ -12,4 +12,5 @@ class LearningRate(Callback):
         self.on_step(run)
 
     def on_step(self, run: Run) -> None:
-        run.agent.learning_rate = schedules.learning_rate(run.config, run.step)
+        if run.loop.may_learn_next:  # Otherwise this could wait for an update, to no purpose.
+            run.agent.learning_rate = schedules.learning_rate(run.config, run.step)

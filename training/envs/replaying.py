@@ -40,11 +40,14 @@ class ReplayablePlayer(Player):
 
     def advance(self, actions: Nest) -> list[int]:
         """Step every copy, and keep what is needed to repeat that."""
-        if not self.is_atari:  # The emulator is deterministic, and its frames are large.
-            self._checksums = self._checksums_with_obs()
-        kept = self._choices.indices(actions) if self._choices.is_nested else actions
-        self._actions.append(kept.tolist())
-        return super().advance(actions)
+        # The emulator is deterministic, and its frames are large.
+        checksums = self._checksums if self.is_atari else self._checksums_with_obs()
+        kept = (self._choices.indices(actions) if self._choices.is_nested else actions).tolist()
+        ended = super().advance(actions)
+        # A step that raised leaves no trace here.
+        self._checksums = checksums
+        self._actions.append(kept)
+        return ended
 
     def reset(self, seeds: dict[int, int | None]) -> None:
         """Reset some copies, and forget the actions that no copy needs any more."""

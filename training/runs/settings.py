@@ -49,7 +49,9 @@ def _builds_on_a_preset(path: Path) -> bool:
 def for_resumed_run(folder: Path, source: Any, settings: dict[str, Any]) -> Config:
     """The run's own config, with the changes that a resume allows."""
     saved = read_config(folder)
-    asked = (read(source) if source else {}) | anchored(users_settings(settings), Path())
+    asked = read(source) if source else {}
+    asked.pop("overlap", None)  # The run may be older than its preset's use of it.
+    asked |= anchored(users_settings(settings), Path())
     require_same(asked, dataclasses.asdict(saved), f"the run in {folder}")
     summary = read_summary(folder)
     if summary and was_solved(summary) and asked.get("steps", saved.steps) != saved.steps:

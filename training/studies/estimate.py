@@ -12,7 +12,7 @@ from ...configs import Config
 from ...configs.protocols import protocol_of
 from ...memory import inside
 from ...memory.checks import in_units
-from .. import assembling, loop
+from .. import assembling
 from ..errors import describe
 from ..run import Run
 from .plan import Job
@@ -91,5 +91,5 @@ def _seconds_a_step(run: Run, steps: int, at_least_seconds: float = 0) -> float:
     first = run.step
     began = time.monotonic()
     while run.step < first + steps or time.monotonic() < began + at_least_seconds:
-        loop.take_step(run)
+        run.loop.take_step()
     return (time.monotonic() - began) / (run.step - first)

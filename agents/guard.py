@@ -7,7 +7,10 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from .known import BOOKKEEPING, GLOBAL_HOOKS, HOOKS, TENSOR_HOOKS
+HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+GLOBAL_HOOKS = [getattr(nn.modules.module, f"_global{name}") for name in HOOKS]
+TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+BOOKKEEPING = {*vars(nn.Module()), "shortcut"}  # Attributes that say nothing about a layer.
 
 _requires_grad = operator.attrgetter("requires_grad")
 
@@ -48,11 +51,11 @@ class Snapshot:
         self._held = [parameter.detach() for parameter in self._parameters]
         self._learning = self._parameters if watches_gradients else []
         self._were_learning = list(map(_requires_grad, self._learning))
-        # A module keeps its attributes, its children and its parameters in three tables.
+        # A module keeps its attributes, children, parameters and buffers in four tables.
         self._tables: list[Any] = [
             table
             for layer in self._layers
-            for table in (vars(layer), layer._modules, layer._parameters)
+            for table in (vars(layer), layer._modules, layer._parameters, layer._buffers)
         ]
         self._sizes = list(map(len, self._tables))
         entries = [

@@ -1,0 +1,132 @@
+"""The learning side of the overlapped loop: a thread that makes one burst of updates at a time."""
+
+import contextlib
+import math
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..agents import DQN, inside
+from ..configs import Config
+from ..memory import Batch
+from .process import prepare_thread
+
+Outcome = list[tuple[Tensor, Tensor]] | BaseException  # The loss and errors of each batch.
+
+
+class Burst(NamedTuple):
+    """The updates that fell due at one step. A batch may hold the rows of several."""
+
+    step: int
+    batches: list[Batch]
+
+
+class Errand:
+    """Work that gives the same result on either thread, and is done by the first to come."""
+
+    def __init__(self, work: Callable[[], Tensor]) -> None:
+        self.seconds = 0.0
+        self._work = work
+        self._result: Tensor | None = None
+        self._lock = threading.Lock()
+
+    def result(self) -> Tensor:
+        """Do the work, or wait for the thread that is doing it."""
+        with self._lock:
+            if self._result is None:
+                began = time.perf_counter()
+                self._result = self._work()
+                self.seconds = time.perf_counter() - began
+            return self._result
+
+    def volunteer(self) -> None:
+        """Do the work unless it has been taken. If it fails, the learner will meet that too."""
+        if not self._lock.locked():
+            with contextlib.suppress(Exception):
+                self.result()
+
+
+class Learner:
+    """Learns from a burst between `begin` and `finish`. Meanwhile the agent is its alone."""
+
+    def __init__(self, agent: DQN, config: Config) -> None:
+        self.is_busy = False
+        self._agent = agent
+        self._batch_size = config.batch_size
+        # Recording a CUDA graph disturbs what another thread is doing on the GPU.
+        has_thread = config.threads > 1 and not (config.cuda_graph and agent.device.type == "cuda")
+        self._thread = ThreadPoolExecutor(1, "learner") if has_thread else None
+        self._threads = 0  # Of torch, as the learner's thread last set them.
+        self._outcome: Future[Outcome] = Future()
+        self._errand: Errand | None = None
+        self._wants_help = True
+        self._finished_at = math.inf
+
+    def begin(self, burst: Burst) -> None:
+        """Start on a burst. With only one thread, this makes all its updates."""
+        self._finished_at = math.inf
+        if self._thread:
+            self._outcome = self._thread.submit(self._on_thread, burst, torch.get_num_threads())
+        else:
+            self._outcome = Future()
+            self._outcome.set_result(self._learn(burst))
+        self.is_busy = True
+
+    def finish(self) -> Outcome:
+        """Wait for the burst's outcome. After an error, the burst can be begun again."""
+        outcome = self._outcome.result()
+        self.is_busy = False
+        return outcome
+
+    def _on_thread(self, burst: Burst, threads: int) -> Outcome:
+        if threads != self._threads:  # An errand gives the same bits only on as many threads.
+            prepare_thread(threads)
+            self._threads = threads
+        with inside.sharing_target_passes(self._agent, self._post):
+            outcome = self._learn(burst)
+        self._finished_at = time.perf_counter()
+        return outcome
+
+    def _learn(self, burst: Burst) -> Outcome:
+        agent = self._agent
+        results = []
+        try:
+            with inside.generator_restored_on_error(agent):
+                for batch in burst.batches:
+                    errors = agent.learn(batch, len(batch) // self._batch_size)
+                    results.append((agent.loss, errors))
+        except BaseException as error:
+            return error
+        return results
+
+    # Learning usually takes longer than acting, so the acting side runs the target network.
+
+    def _post(self, work: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        self._errand = Errand(work)
+        return self._errand.result
+
+    def lend_a_hand(self) -> None:
+        """Called on the acting side, to do the learner's errand if it has the time."""
+        if self._wants_help and self.is_busy and self._errand:
+            self._errand.volunteer()
+
+    def note_arrival(self) -> None:
+        """Called when the acting side is ready for the next burst, to even out the two loads."""
+        arrived_at = time.perf_counter()
+        if not (self.is_busy and self._errand):
+            return
+        self._outcome.result()
+        lead = self._finished_at - arrived_at
+        if abs(lead) > self._errand.seconds:  # Otherwise moving the errand would gain nothing.
+            self._wants_help = lead > 0
+        self._errand = None
+
+    def close(self) -> None:
+        """Let any burst finish, and end the thread."""
+        if self._thread:
+            self._thread.shutdown()

@@ -1,0 +1,156 @@
+"""A loop that acts and learns at the same time, on two threads.
+
+    this thread:    act, step the env, sample batch 2 | act, step the env, sample batch 3 |
+    the learner:    learn from batch 1                | learn from batch 2                |
+
+Weights, batches and errors change hands only at the bars, where one side waits for the other. So
+timing changes nothing, and a seed still decides the run. Batches are drawn at the same steps as in
+`Loop`. The two differences are that actions come from weights that are one burst of updates old,
+and that priorities arrive one burst late.
+"""
+
+import dataclasses
+from typing import Any
+
+from ..agents.acting_copy import ActingCopy
+from ..memory import Batch, inside
+from . import schedules
+from .envs.player import Episode
+from .learner import Burst, Learner
+from .loop import Loop
+from .randomness import ACTING, generator
+from .run import Run
+
+
+class Overlap(Loop):
+    """Acts with a copy of the agent, while the agent learns from the burst before."""
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self._actor = ActingCopy(run.agent)
+        self._learner = Learner(run.agent, run.config)
+        self._rng = generator(run.config, ACTING)
+        self._waiting: list[Burst] = []  # Sampled, and not yet learned. The first may be under way.
+        self._unreported: list[tuple[Any, Any]] = []  # The keys and errors of the last burst.
+        self._error: BaseException | None = None
+
+    def train(self) -> None:
+        """Take all the steps, and then make the updates that are still due."""
+        super().train()
+        if self._error is None and self.run.callback_error is None:
+            self._begin_learning()
+        self.wait()
+        if self._error is not None:
+            self.has_failed_cleanly = True
+            raise self._error
+        if not self._waiting:
+            self._update_target(self.run.step)
+
+    def take_step(self) -> list[Episode]:
+        """Step every copy of the env once, and sample any burst that falls due."""
+        run = self.run
+        before = run.step
+        self._begin_learning()
+        episodes = self._play()
+        run.counters.step += run.config.num_envs
+        if updates := schedules.updates_due(run.config, before, run.step):
+            burst = self._sample(updates)
+            self._learner.note_arrival()
+            self._report()
+            self._waiting.append(burst)
+        return episodes
+
+    # This thread's share
+
+    def _play(self) -> list[Episode]:
+        run = self.run
+        player = run.player
+        epsilon = schedules.epsilon(run.config, run.step)
+        rng_state = self._rng.bit_generator.state
+        next_key = inside.next_key(run.memory)
+        try:
+            agent = self._actor.agent
+            actions = agent.act(player.obs, epsilon, mask=player.mask, noise=True, rng=self._rng)
+            self._learner.lend_a_hand()
+            return player.step(actions)
+        except BaseException:
+            # If the step has left no trace, a resumed run can take it again.
+            self._rng.bit_generator.state = rng_state
+            is_stored = inside.next_key(run.memory) != next_key
+            self.has_failed_cleanly = not (is_stored or player.statistics)
+            raise
+
+    def _sample(self, updates: int) -> Burst:
+        source = self.run.source
+        most = source.most_updates()
+        sizes = [min(most, updates - done) for done in range(0, updates, most)]
+        return Burst(self.run.step, [source.sample(size, self.run.step) for size in sizes])
+
+    # Handing over
+
+    def _begin_learning(self) -> None:
+        while self._waiting and self._error is None and not self._learner.is_busy:
+            self._actor.refresh()
+            self._update_target(self._waiting[0].step)
+            self._learner.begin(self._waiting[0])
+            if len(self._waiting) > 1:  # The run was saved after its learner had failed.
+                self._report()
+
+    def _update_target(self, step: int) -> None:
+        """No update lies between two bursts, so the target can wait for the next one."""
+        run = self.run
+        while run.counters.target_updates < step // run.config.target_every:
+            run.agent.update_target()
+            run.counters.target_updates += 1
+
+    def wait(self) -> None:
+        """Return once the learner has finished. If it has failed, the run ends with this step."""
+        if not self._learner.is_busy:
+            return
+        outcome = self._learner.finish()
+        if isinstance(outcome, BaseException):
+            self._error = outcome
+            self.run.stopped_by = "error"
+            return
+        for batch, (loss, errors) in zip(self._waiting.pop(0).batches, outcome, strict=True):
+            self.run.counters.count_updates(len(batch) // self.run.config.batch_size, loss)
+            self._unreported.append((batch.key, errors))
+
+    def _report(self) -> None:
+        self.wait()
+        for keys, errors in self._unreported:
+            self.run.source.report(keys, errors)
+        self._unreported = []
+
+    @property
+    def may_learn_next(self) -> bool:  # type: ignore[override]
+        """Whether a burst was sampled in this step."""
+        return bool(self._waiting) and not self._learner.is_busy
+
+    # Checkpoints
+
+    def state_dict(self) -> dict[str, Any]:
+        """The acting copy, and what is on its way from one side to the other."""
+        self.wait()
+        return {
+            "actor": self._actor.state_dict(),
+            "generator": self._rng.bit_generator.state,
+            "waiting": [
+                [step, list(map(dataclasses.asdict, batches))] for step, batches in self._waiting
+            ],
+            "unreported": self._unreported,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """The inverse of `state_dict`."""
+        self._actor.load_state_dict(state["actor"])
+        self._rng.bit_generator.state = state["generator"]
+        self._waiting = [
+            Burst(step, [Batch(**fields) for fields in batches])
+            for step, batches in state["waiting"]
+        ]
+        self._unreported = state["unreported"]
+
+    def close(self) -> None:
+        """End the learner's thread."""
+        self._learner.close()
