@@ -27,4 +27,5 @@ def as_tensor(array: np.ndarray) -> Tensor:
 
 def on_device(arrays: Nest, device: torch.device) -> Nest:
     """The arrays as tensors of the same dtypes, so frames cross to a GPU as bytes."""
-    return map_leaves(lambda array: as_tensor(np.asarray(array)).to(device), arrays)
+    tensors = map_leaves(lambda array: as_tensor(np.asarray(array)), arrays)
+    return tensors if device.type == "cpu" else map_leaves(lambda t: t.to(device), tensors)

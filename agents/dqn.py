@@ -125,7 +125,9 @@ class DQN:
 
     def _parameters(self) -> dict[str, Tensor]:
         """Those of the network and the rule, by name. One that both hold comes once."""
-        return dict(nn.ModuleDict({"online": self.online, "rule": self.rule}).named_parameters())
+        named = dict(self.online.named_parameters("online"))
+        known = set(map(id, named.values()))
+        return named | {n: p for n, p in self.rule.named_parameters("rule") if id(p) not in known}
 
     def _draw_noises(self) -> Noises:
         if not self.config.noisy:

@@ -95,8 +95,10 @@ class Snapshot:
         # torch numbers all hooks in the process. If there is no new number, there is no new hook.
         if not self._hooks and RemovableHandle.next_id == self._next_hook:
             return True
+        if self._count_hooks() != self._hooks:
+            return False
         self._next_hook = RemovableHandle.next_id
-        return self._count_hooks() == self._hooks
+        return True
 
     def _count_hooks(self) -> dict[int, int]:
         tables = [*GLOBAL_HOOKS]

@@ -9,7 +9,7 @@ import numpy as np
 from .dqn import DQN
 from .model_file import require_fit
 from .networks.encoders import Custom
-from .rules import Rule, built_in_rule
+from .rules import Categorical, Mean, Quantile, Rule
 from .rules.q_function import HandOut
 
 
@@ -38,8 +38,8 @@ def generator_restored_on_error(agent: DQN) -> Iterator[None]:
 
 def is_built_in(agent: DQN) -> bool:
     """Whether the rule and the network are Relive's own, so that we know what they do."""
-    has_own_rule = type(agent.rule) is not type(built_in_rule(agent.config))
-    return not (has_own_rule or isinstance(agent.online.encoder, Custom))
+    has_own_network = isinstance(agent.online.encoder, Custom)
+    return type(agent.rule) in (Mean, Categorical, Quantile) and not has_own_network
 
 
 @contextmanager

@@ -23,7 +23,7 @@ class RunConfig(Settings):
     )
     device: str = incidental("auto", "cpu, cuda, cuda:N, or auto for a GPU where it helps")
     threads: int = incidental(
-        0, "CPU threads; 0 takes one for vectors, up to 8 for images", 0, 1024
+        0, "CPU threads; 0 takes one for vectors, up to 8 for images; overlap doubles that", 0, 1024
     )
     overlap: bool = setting(False, "act while learning, with weights that are one burst old")
     checkpoint_every: int = incidental(

@@ -1,7 +1,6 @@
 """The learning side of the overlapped loop: a thread that makes one burst of updates at a time."""
 
 import contextlib
-import math
 import threading
 import time
 from collections.abc import Callable
@@ -12,9 +11,9 @@ import torch
 from torch import Tensor
 
 from ..agents import DQN, inside
+from ..agents.threads import use_threads
 from ..configs import Config
 from ..memory import Batch
-from .process import prepare_thread
 
 Outcome = list[tuple[Tensor, Tensor]] | BaseException  # The loss and errors of each batch.
 
@@ -64,18 +63,20 @@ class Learner:
         self._threads = 0  # Of torch, as the learner's thread last set them.
         self._outcome: Future[Outcome] = Future()
         self._errand: Errand | None = None
-        self._wants_help = True
-        self._finished_at = math.inf
+        self._has_spoken = threading.Event()  # It has posted an errand, or finished without one.
+        self._wants_help = False
+        self._finished_at = 0.0
 
     def begin(self, burst: Burst) -> None:
         """Start on a burst. With only one thread, this makes all its updates."""
-        self._finished_at = math.inf
+        self.is_busy = True
         if self._thread:
+            self._errand = None
+            self._has_spoken.clear()
             self._outcome = self._thread.submit(self._on_thread, burst, torch.get_num_threads())
         else:
             self._outcome = Future()
             self._outcome.set_result(self._learn(burst))
-        self.is_busy = True
 
     def finish(self) -> Outcome:
         """Wait for the burst's outcome. After an error, the burst can be begun again."""
@@ -85,11 +86,12 @@ class Learner:
 
     def _on_thread(self, burst: Burst, threads: int) -> Outcome:
         if threads != self._threads:  # An errand gives the same bits only on as many threads.
-            prepare_thread(threads)
+            use_threads(threads)
             self._threads = threads
         with inside.sharing_target_passes(self._agent, self._post):
             outcome = self._learn(burst)
         self._finished_at = time.perf_counter()
+        self._has_spoken.set()
         return outcome
 
     def _learn(self, burst: Burst) -> Outcome:
@@ -108,23 +110,25 @@ class Learner:
 
     def _post(self, work: Callable[[], Tensor]) -> Callable[[], Tensor]:
         self._errand = Errand(work)
+        self._has_spoken.set()
         return self._errand.result
 
     def lend_a_hand(self) -> None:
-        """Called on the acting side, to do the learner's errand if it has the time."""
-        if self._wants_help and self.is_busy and self._errand:
+        """Called on the acting side after `begin`, to do the first errand if it has the time."""
+        if self._wants_help and self._has_spoken.wait() and self._errand:
             self._errand.volunteer()
 
     def note_arrival(self) -> None:
         """Called when the acting side is ready for the next burst, to even out the two loads."""
-        arrived_at = time.perf_counter()
-        if not (self.is_busy and self._errand):
+        if not (self._thread and self.is_busy):
             return
+        arrived_at = time.perf_counter()
         self._outcome.result()
         lead = self._finished_at - arrived_at
-        if abs(lead) > self._errand.seconds:  # Otherwise moving the errand would gain nothing.
+        if self._errand is None:
+            self._wants_help = False
+        elif abs(lead) > self._errand.seconds:  # Otherwise moving the errand would gain nothing.
             self._wants_help = lead > 0
-        self._errand = None
 
     def close(self) -> None:
         """Let any burst finish, and end the thread."""

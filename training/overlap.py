@@ -54,10 +54,9 @@ class Overlap(Loop):
         episodes = self._play()
         run.counters.step += run.config.num_envs
         if updates := schedules.updates_due(run.config, before, run.step):
-            burst = self._sample(updates)
+            self._waiting.append(self._sample(updates))
             self._learner.note_arrival()
-            self._report()
-            self._waiting.append(burst)
+            self.wait()
         return episodes
 
     # This thread's share
@@ -71,7 +70,6 @@ class Overlap(Loop):
         try:
             agent = self._actor.agent
             actions = agent.act(player.obs, epsilon, mask=player.mask, noise=True, rng=self._rng)
-            self._learner.lend_a_hand()
             return player.step(actions)
         except BaseException:
             # If the step has left no trace, a resumed run can take it again.
@@ -93,8 +91,10 @@ class Overlap(Loop):
             self._actor.refresh()
             self._update_target(self._waiting[0].step)
             self._learner.begin(self._waiting[0])
+            self._learner.lend_a_hand()
+            self._report()
             if len(self._waiting) > 1:  # The run was saved after its learner had failed.
-                self._report()
+                self.wait()
 
     def _update_target(self, step: int) -> None:
         """No update lies between two bursts, so the target can wait for the next one."""
@@ -117,7 +117,6 @@ class Overlap(Loop):
             self._unreported.append((batch.key, errors))
 
     def _report(self) -> None:
-        self.wait()
         for keys, errors in self._unreported:
             self.run.source.report(keys, errors)
         self._unreported = []

@@ -26,30 +26,18 @@ def usable_cores() -> int:
         return cores
 
 
-def prepare_thread(threads: int) -> None:
-    """Let torch split the work of the calling thread over that many."""
-    import torch
-
-    from ..agents.threads import on_every_thread
-
-    torch.get_num_threads()  # A thread's first use of torch would otherwise undo the next line.
-    torch.set_num_threads(threads)
-    # Adam's averages decay into denormal numbers, on which many processors are very slow.
-    on_every_thread(lambda: torch.set_flush_denormal(True))
-
-
 @contextmanager
 def torch_settings(threads: int, seed: int) -> Iterator[None]:
     """Set torch's threads and seed for a run, and put them back after it."""
     import torch
 
-    from ..agents.threads import on_every_thread
+    from ..agents.threads import on_every_thread, use_threads
 
     was_threads = torch.get_num_threads()
     was_flushing = (torch.tensor(1e-38) / 100).item() == 0
     for dtype in (np.float32, np.float64):
         np.finfo(dtype)  # NumPy 2.0 warns if it first looks these up while denormals are flushed.
-    prepare_thread(threads)
+    use_threads(threads)
     # Once it has freed a block this large, glibc keeps smaller ones for reuse. Otherwise it asks
     # the system for fresh pages for each batch and gradient, which can double an update's time.
     torch.empty(31 * 2**20, dtype=torch.uint8)

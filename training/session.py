@@ -7,9 +7,12 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from . import env_setup, figures
 from .callbacks.base import Callback, hooks_of
 from .callbacks.checkpoints import Checkpoints
+from .callbacks.crowding import AllThreads, Crowding
 from .callbacks.fresh_statistics import FreshStatistics
 from .callbacks.learning_rate import LearningRate
 from .callbacks.metrics import Metrics
@@ -38,22 +41,27 @@ class Session:
         self._progress = None if quiet else Progress()
         self._validation = Validation(examiner)
         self._checkpoints = Checkpoints()
-        self._writers: list[Any] = [Metrics()]
-        self._writers += [TensorBoard()] if run.config.tensorboard else []
-        self._writers += [self._progress] if self._progress else []
+        writers: list[Any] = [Metrics()]
+        writers += [TensorBoard()] if run.config.tensorboard else []
+        writers += [self._progress] if self._progress else []
         examiner.while_playing = self._while_playing
         theirs = UsersCallbacks(users, run.config)
         # In each step, the lines are written first and the checkpoint is saved last.
         run.callbacks = [
             *([LearningRate()] if run.config.learning_rate_steps else []),
             *([FreshStatistics()] if run.player.statistics else []),
-            *self._writers,
+            *writers,
             Status(),
             theirs,
             self._validation,
             self._checkpoints,
             Signals(self._stops),
         ]
+        self._to_close = list(writers)
+        if torch.get_num_threads() > 1 and run.agent.device.type == "cpu":
+            crowding = Crowding(run)
+            run.callbacks = [AllThreads(crowding), *run.callbacks, crowding]
+            self._to_close.append(crowding)
         # With no callbacks of the user's, `theirs` only keeps the state of any earlier ones.
         run.hooks = hooks_of([each for each in run.callbacks if users or each is not theirs])
 
@@ -63,8 +71,8 @@ class Session:
         self._checkpoints.saved_step = run.step
         extra = {"resumed_from_step": run.step} if resumed else {}
         with self._stops, ExitStack() as stack:
-            for writer in self._writers:
-                stack.enter_context(closing(writer))
+            for callback in self._to_close:
+                stack.enter_context(closing(callback))
             try:
                 self._train()
                 if run.callback_error is None:

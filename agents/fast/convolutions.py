@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from ...configs import AgentConfig
 from ..guard import Guard
 from ..networks.images import Image, Pads
-from ..threads import OPENMP
+from ..threads import OPENMP, parts_of_a_batch
 from . import convolving, known
 from .convolving import Images, Plan
 from .tiles import PANEL, floats
@@ -43,6 +43,8 @@ class Convolutions:
         self._guard = Guard()
         self._offset = config.pixel_offset
         self._layers: list[Layer] = []
+        self._parameters: list[Tensor] = []  # Each layer's weight and bias.
+        self._arrays: list[np.ndarray] = []  # Views of them, since each call of torch takes time.
         height, width = _padded(encoder.size, encoder.pads[0])
         strides = (width, 1, height * width)
         scaling = [config.pixel_offset, 1 / config.pixel_scale]
@@ -61,7 +63,12 @@ class Convolutions:
 
     def _examine(self, encoder: Image) -> str:
         edited = known.edited_source("networks/images.py")
-        return edited or known.changed_layer(encoder, self._built, "encoder")
+        if objection := edited or known.changed_layer(encoder, self._built, "encoder"):
+            return objection
+        self._parameters = [p for conv in encoder.layers for p in conv.parameters()]
+        arrays = [parameter.detach().numpy() for parameter in self._parameters]
+        self._arrays = [a.transpose(2, 3, 1, 0) if a.ndim == 4 else a for a in arrays]
+        return ""
 
     def __call__(self, encoder: Image, image: Tensor) -> Tensor | None:
         """As `encoder.convolve(image)`, or None if torch has to do it."""
@@ -74,25 +81,19 @@ class Convolutions:
             return None
         if not image.is_cpu or image.dtype != torch.uint8 or self.objection(encoder):
             return None
-        convs: Any = encoder.layers
-        parameters = [tensor for conv in convs for tensor in (conv.weight, conv.bias)]
         pixels = image.permute(0, 3, 1, 2)
         if any(encoder.pads[0]):
             pixels = F.pad(pixels, encoder.pads[0], value=self._offset)
+        arguments = self._layers, self._arrays, pixels.contiguous()
         if torch.is_grad_enabled():
-            return _Convolve.apply(self._layers, pixels.contiguous(), *parameters)
-        return _features(_forward(self._layers, pixels.contiguous(), parameters))
+            return _Convolve.apply(*arguments, *self._parameters)
+        return _features(_forward(*arguments))
 
 
 def by_term(values: Tensor, shape: torch.Size) -> Tensor:
     """Views `values`, with a row for each term as the compiled code has them, as Conv2d weights."""
     channels, inputs, height, width = shape
     return values.view(height, width, inputs, channels).permute(3, 2, 0, 1)
-
-
-def _terms(weight: Tensor) -> Tensor:
-    """The inverse of `by_term`."""
-    return weight.detach().permute(2, 3, 1, 0)
 
 
 def _padded(size: Any, pads: Pads) -> tuple[int, int]:
@@ -139,19 +140,19 @@ def _workspace(plan: Plan, x: Images, parts: int) -> tuple[np.ndarray, np.ndarra
     return rooms, np.empty((parts, 2, plan.group * plan.places.size), np.int64)
 
 
-def _parts(count: int) -> int:
-    return min(torch.get_num_threads(), count)
+def _team(parts: int) -> tuple[int, int, int]:
+    return OPENMP, min(torch.get_num_threads(), parts), parts
 
 
-def _forward(layers: list[Layer], pixels: Tensor, parameters: Any) -> list[Images]:
+def _forward(layers: list[Layer], arrays: list[np.ndarray], pixels: Tensor) -> list[Images]:
     """The pixels, and then each layer's outputs."""
-    count, parts = len(pixels), _parts(len(pixels))
+    count = len(pixels)
+    parts = min(parts_of_a_batch(), count)
     stack = [_images(pixels.numpy(), *pixels.shape[2:])]
-    for (plan, shape), weight, bias in zip(layers, parameters[::2], parameters[1::2], strict=True):
+    for (plan, shape), weight, bias in zip(layers, arrays[::2], arrays[1::2], strict=True):
         x, y = stack[-1], _images(floats(count, *shape), *shape[:2])
-        weights = np.ascontiguousarray(_terms(weight).numpy())
-        room = _workspace(plan, x, parts)
-        convolving.forward(OPENMP, parts, plan, x, y, weights, bias.detach().numpy(), *room)
+        weights = np.ascontiguousarray(weight), np.ascontiguousarray(bias)
+        convolving.forward(*_team(parts), plan, x, y, *weights, *_workspace(plan, x, parts))
         stack.append(y)
     return stack
 
@@ -162,39 +163,42 @@ def _features(stack: list[Images]) -> Tensor:
 
 class _Convolve(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, layers: list[Layer], pixels: Tensor, *parameters: Tensor) -> Tensor:
-        context.layers, context.stack = layers, _forward(layers, pixels, parameters)
-        context.parts, features = _parts(len(pixels)), _features(context.stack)
-        # Saving the first two only lets torch refuse a backward pass after they have changed.
-        context.save_for_backward(pixels, features, *parameters[::2])
+    def forward(context: Any, layers: Any, arrays: Any, pixels: Tensor, *learned: Tensor) -> Tensor:
+        stack = _forward(layers, arrays, pixels)
+        features = _features(stack)
+        context.steps = list(zip(layers, arrays[::2], stack, stack[1:], strict=False))
+        context.parts = min(parts_of_a_batch(), len(pixels))
+        context.save_for_backward(pixels, features, *learned[::2])
         return features
 
     @staticmethod
     @once_differentiable
     def backward(context: Any, for_features: Tensor) -> tuple[Tensor | None, ...]:
-        for_y = for_features.clone(memory_format=torch.contiguous_format).numpy()
-        gradients: list[Tensor] = []
-        for i, weight in reversed(list(enumerate(context.saved_tensors[2:]))):
-            x, y = context.stack[i : i + 2]
-            for_y, *own = _backward(context.layers[i].plan, x, y, weight, for_y, context.parts)
+        _ = context.saved_tensors  # Here torch refuses to go on if any has changed since.
+        for_y = np.array(for_features.numpy(), order="C")
+        gradients: list[np.ndarray] = []
+        for layer, weight, x, y in reversed(context.steps):
+            for_y, *own = _backward(layer.plan, x, y, weight, for_y, context.parts)
             gradients = own + gradients
-        return None, None, *gradients
+        return None, None, None, *map(torch.from_numpy, gradients)
 
 
 def _backward(
-    plan: Plan, x: Images, y: Images, weight: Tensor, for_y: np.ndarray, parts: int
-) -> tuple[Any, Tensor, Tensor]:
+    plan: Plan, x: Images, y: Images, weight: np.ndarray, for_y: np.ndarray, parts: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The slopes for the layer's inputs, weights and biases."""
-    channels, count = len(weight), len(for_y)
+    channels, count = weight.shape[-1], len(for_y)
     panels, for_x = floats(0, 0, 0), floats(0, 0)
     if not len(plan.scaling):
-        terms = _terms(weight).reshape(-1, PANEL, channels)
-        panels, for_x = terms.mT.contiguous().numpy(), floats(count, x.values.shape[1] // 4)
+        panels = floats(len(plan.terms) // PANEL, channels, PANEL)
+        panels[:] = weight.reshape(-1, PANEL, channels).mT
+        for_x = floats(count, x.values.shape[1] // 4)
     slopes = floats(parts, plan.group * plan.places.size, channels)
-    sums = weight.new_zeros(parts, len(plan.terms) + 1, channels)
+    sums = floats(parts, len(plan.terms) + 1, channels)
+    sums.fill(0)
     convolving.backward(
-        OPENMP, parts, plan, x, y, panels, for_y.reshape(count, -1, channels),
-        *_workspace(plan, x, parts), slopes, sums.numpy(), for_x,
+        *_team(parts), plan, x, y, panels, for_y.reshape(count, -1, channels),
+        *_workspace(plan, x, parts), slopes, sums, for_x,
     )  # fmt: skip
     total = sums.sum(0) if parts > 1 else sums[0]
-    return for_x, by_term(total[:-1], weight.shape), total[-1]
+    return for_x, total[:-1].reshape(weight.shape).transpose(3, 2, 0, 1), total[-1]

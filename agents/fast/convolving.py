@@ -220,10 +220,10 @@ _forward_in_parts, _backward_in_parts = in_parts(_forward), in_parts(_backward)
 
 
 @long_kernel
-def forward(openmp: int, parts: int, *arguments: Any) -> None:
-    _forward_in_parts(openmp, parts, arguments)
+def forward(openmp: int, threads: int, parts: int, *arguments: Any) -> None:
+    _forward_in_parts(openmp, threads, parts, arguments)
 
 
 @long_kernel
-def backward(openmp: int, parts: int, *arguments: Any) -> None:
-    _backward_in_parts(openmp, parts, arguments)
+def backward(openmp: int, threads: int, parts: int, *arguments: Any) -> None:
+    _backward_in_parts(openmp, threads, parts, arguments)

@@ -24,7 +24,7 @@ AGENTS = Path(__file__).parents[1]
 # The CRC-32 of each file that compiled code repeats. Edit one, and your edit is what runs. To
 # bring the fast paths back, make them match it; tests/agents/fast then names the new figure.
 PROVED_SOURCES = {
-    "dqn.py": 0x2ADF8DA9,
+    "dqn.py": 0x4DEE0358,
     "networks/dense.py": 0x64DFF099,
     "networks/encoders.py": 0x9AE8C7FE,
     "networks/images.py": 0x7F0959A8,

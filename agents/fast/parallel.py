@@ -18,16 +18,16 @@ RUNNER = ir.FunctionType(ir.VoidType(), [TASK.as_pointer(), POINTER, INT32, INT3
 
 
 def in_parts(work: Any) -> Any:
-    """Gives compiled code `run(OPENMP, parts, arguments)`, which calls `work(part, *arguments)`
-    for each part, on as many threads. `work` must neither allocate nor raise."""
+    """Gives compiled code `run(OPENMP, threads, parts, arguments)`, which calls
+    `work(part, *arguments)` for each part. `work` must neither allocate nor raise."""
 
-    def typed(typing: Any, runner: Any, parts: Any, arguments: Any) -> Any:
+    def typed(typing: Any, runner: Any, threads: Any, parts: Any, arguments: Any) -> Any:
         work.compile((types.int64, *arguments))
         compiled = work.overloads[(types.int64, *arguments)]
 
         def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
             context.add_linking_libs([compiled.library])
-            job = cgutils.make_anonymous_struct(builder, [INT64(0), *values[1:]])
+            job = cgutils.make_anonymous_struct(builder, [INT64(0), *values[2:]])
             task = _task(context, builder.module, compiled, job.type)
             address = builder.bitcast(cgutils.alloca_once_value(builder, job), POINTER)
             threads = builder.trunc(values[1], INT32)
@@ -35,7 +35,7 @@ def in_parts(work: Any) -> Any:
             builder.call(run, [task, address, threads, INT32(0)])
             return context.get_dummy_value()
 
-        return types.none(types.int64, types.int64, arguments), emit
+        return types.none(types.int64, types.int64, types.int64, arguments), emit
 
     return intrinsic(typed)
 

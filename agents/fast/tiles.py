@@ -3,10 +3,10 @@
 Numba can call BLAS only through SciPy, and its own loops reach a fraction of this speed.
 """
 
+import math
 from typing import Any
 
 import numpy as np
-import torch
 from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
@@ -67,7 +67,8 @@ def address(array: np.ndarray) -> Any:
 
 def floats(*shape: int) -> np.ndarray:
     """An empty array that starts at a cache line, as NumPy's own do not."""
-    return torch.empty(shape, dtype=torch.float32, device="cpu").numpy()
+    room = np.empty(4 * math.prod(shape) + 64, np.uint8)
+    return np.ndarray(shape, np.float32, room, offset=-room.ctypes.data % 64)
 
 
 def _emit_tile(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:

@@ -10,6 +10,7 @@ from settings.probes import Corridor, logged, logged_at, tiny_run
 from relive.agents import DQN
 from relive.configs import load
 from relive.memory import ReplayMemory
+from relive.training.free_cores import FreeCores
 
 
 @pytest.mark.setting("steps")
@@ -68,7 +69,8 @@ def test_the_agent_is_put_on_the_device():
 
 @pytest.mark.setting("threads")
 @pytest.mark.parametrize(("threads", "expected"), [(3, 3), (0, 1)])
-def test_torch_has_that_many_threads_during_the_run(spy, threads, expected):
+def test_torch_has_that_many_threads_during_the_run(spy, threads, expected, monkeypatch):
+    monkeypatch.setattr(FreeCores, "count", lambda cores: 8)
     seen = set()
     spy.on(DQN, "learn", then=lambda call: seen.add(torch.get_num_threads()))
     before = torch.get_num_threads()
