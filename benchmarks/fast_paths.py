@@ -11,14 +11,15 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
+from unittest import mock
 
 import machine
 
 from relive.agents import DQN
 from relive.agents.networks.images import Image
 from relive.configs import load
-from relive.training import assembling, loop, train
-from relive.training.run import Run
+from relive.training import assembling, train
+from relive.training.loop import Loop
 
 TURNS = 30
 
@@ -67,7 +68,7 @@ CASES = [
 
 
 def gain(name: str, make_plain: Callable[[DQN, str], DQN], preset: str, env: str) -> None:
-    config = load(preset, env=env, learning_starts=10**6, capacity=5_000)
+    config = load(preset, env=env, learning_starts=10**6, capacity=5_000, overlap=False)
     with ExitStack() as stack:
         run = assembling.new_run(config, assembling.Given(), assembling.new_memory(config), stack)
         run.player.start()
@@ -85,24 +86,22 @@ def gain(name: str, make_plain: Callable[[DQN, str], DQN], preset: str, env: str
 
 def cost_of_callbacks(preset: str) -> None:
     """The share of a real run's loop that is spent outside `take_step`, without validations."""
-    take_step = loop.take_step
-    train_until_over = loop.train_until_over
-    seconds = {}
+    seconds = {Loop.take_step: 0.0, Loop.train: 0.0}
 
-    def timed(function: Callable[[Run], object], run: Run) -> object:
-        start = time.perf_counter()
-        result = function(run)
-        seconds[function] = seconds.get(function, 0) + time.perf_counter() - start
-        return result
+    def timed(method: Callable[[Loop], object]) -> Callable[[Loop], object]:
+        def call(loop: Loop) -> object:
+            start = time.perf_counter()
+            result = method(loop)
+            seconds[method] += time.perf_counter() - start
+            return result
 
-    loop.take_step = partial(timed, take_step)
-    loop.train_until_over = partial(timed, train_until_over)
-    with tempfile.TemporaryDirectory() as out:
+        return call
+
+    methods = {method.__name__: timed(method) for method in seconds}
+    with tempfile.TemporaryDirectory() as out, mock.patch.multiple(Loop, **methods):
         settings = {"validate_every": 0, "score": "last", "eval_episodes": 0}
         train(preset=preset, steps=32_000, **settings, out=out, quiet=True)
-    loop.take_step = take_step
-    loop.train_until_over = train_until_over
-    share = 1 - seconds[take_step] / seconds[train_until_over]
+    share = 1 - seconds[Loop.take_step] / seconds[Loop.train]
     print(f"`{preset}`: the built-in callbacks, with their logging, take {share:.1%} of the loop")
 
 

@@ -11,14 +11,14 @@ from relive.configs import Config
 gym.register_envs(ale_py)
 
 
+def make_game(config: Config) -> VecFrameStack:
+    name = config.env.removeprefix("ALE/").replace("-v5", "NoFrameskip-v4")
+    return VecFrameStack(make_atari_env(name, seed=config.seed), 4)
+
+
 def make_model(config: Config) -> sb3.DQN:
     if config.env.startswith("ALE/"):
-        name = config.env.removeprefix("ALE/").replace("-v5", "NoFrameskip-v4")
-        policy, env, network = (
-            "CnnPolicy",
-            VecFrameStack(make_atari_env(name, seed=config.seed), 4),
-            {},
-        )
+        policy, env, network = "CnnPolicy", make_game(config), {}
     else:
         policy, env, network = "MlpPolicy", config.env, {"net_arch": list(config.hidden)}
     return sb3.DQN(

@@ -62,6 +62,13 @@ def sb3(preset: str, settings: dict[str, Any], steps: np.ndarray) -> None:
     peer.make_model(config).learn(config.steps, callback=count)
 
 
+def cleanrl_style(preset: str, settings: dict[str, Any], steps: np.ndarray) -> None:
+    import compiled_peer
+
+    for _ in compiled_peer.train(load(preset, **settings)):
+        steps[0] += 1
+
+
 def random_play(preset: str, settings: dict[str, Any], steps: np.ndarray) -> None:
     """The rate of the slow env itself."""
     env = Slow(gym.make(load(preset, **settings).env))
@@ -78,4 +85,5 @@ if __name__ == "__main__":
     settings = LEARNING | {"capacity": capacity} | json.loads(text)
     counter = np.asarray(np.memmap("steps", np.int64, "r+"))
     counter[0] = -settings["learning_starts"] - COMPILING_STEPS
-    {"relive": relive, "sb3": sb3, "random": random_play}[library](preset, settings, counter)
+    libraries = {run.__name__: run for run in (relive, sb3, cleanrl_style, random_play)}
+    libraries[library](preset, settings, counter)

@@ -15,7 +15,7 @@ import numpy as np
 TRAIN = [sys.executable, "-m", "relive.training.cli", "train"]
 CARTPOLE = "--steps 24000 --checkpoint-every 400 --eval-episodes 5"
 ATARI = (
-    "--env ALE/Breakout-v5 --steps 4000 --learning-starts 500 --update-every 16 --threads 1 "
+    "--env ALE/Breakout-v5 --steps 4000 --learning-starts 500 --update-every 16 "
     "--checkpoint-every 200 --eval-episodes 0 --log-every 500"
 )
 CASES = {  # The flags, and how many kills.
@@ -24,8 +24,8 @@ CASES = {  # The flags, and how many kills.
         f"{CARTPOLE} --steps 8000 --num-envs 1 --prioritized --noisy --update-every 8",
         14,
     ),
-    "Breakout with sticky actions, 1 env": (f"{ATARI} --num-envs 1", 8),
-    "Breakout with sticky actions, 4 envs": (f"{ATARI} --num-envs 4", 8),
+    "Breakout with sticky actions, 1 env": (f"{ATARI} --num-envs 1 --no-overlap", 8),
+    "Breakout with sticky actions, 4 envs, overlapped": (f"{ATARI} --num-envs 4 --overlap", 8),
 }
 
 

@@ -1,207 +1,88 @@
-"""Races our presets against Stable-Baselines3, with the same settings, network and updates.
+"""Races our presets against themselves on one thread, Stable-Baselines3 and an earlier release.
 
-    python benchmarks/training_race.py [--rounds 2] [--device cuda]
+    python benchmarks/training_race.py [--release OTHER_PYTHON] [--seconds 10] [RACE ...]
 
-The two take turns, each run in a fresh process. Stable-Baselines3 is tried with one thread and
-with all, and its better figure counts. On a GPU only Pong is raced, by each of our three paths.
+Each contender is a process of its own, and they take short turns. The first line of a race is the
+one that the others are compared with. Stable-Baselines3 has the same settings, network and updates,
+and one thread or all, whichever suits it. OTHER_PYTHON is the interpreter of an environment that
+has the other release.
 """
 
 import argparse
-import dataclasses
-import multiprocessing
-import statistics
-import tempfile
-import time
-from collections import defaultdict
-from collections.abc import Callable
-from contextlib import ExitStack
-from functools import partial
-from typing import Any
+from contextlib import nullcontext
 
 import machine
-import peer
-import torch
-from torch.utils.flop_counter import FlopCounterMode
+from turns import RUNNER, Contender, one_core_held, race
 
-from relive.agents import DQN
-from relive.configs import Config, load
-from relive.training import assembling, train
+from relive.configs.files import PRESETS
 from relive.training.process import usable_cores
-from relive.training.run import Run
 
-# Pong is timed as it runs for nine tenths of its protocol: learning, with epsilon at its end.
-PONG = {"learning_starts": 1_000, "epsilon_steps": 1, "capacity": 10_000, "steps": 10**7}
-PONG_WARM_UP, PONG_STEPS = 1_200, 1_200
-
-
-def ours_whole() -> tuple[float, int]:
-    with tempfile.TemporaryDirectory() as out:
-        settings = {"out": out, "eval_episodes": 0, "quiet": True, "device": "cpu"}
-        summary = train(preset="sb3-cartpole", **settings).summary
-    return summary["train_seconds"], summary["updates"]
+ONE_THREAD = {"threads": 1}
+OVERLAP = {"overlap": True}
+SLOW = {"wrappers": [f"{RUNNER}:Slow"]}
+HELD = ", one core held"
+PEER = "Stable-Baselines3"
+HEADER = "| Race | Contender | Steps a second | Ratio | Resident MB |\n|---|---|---|---|---|"
 
 
-def theirs_whole(config: Config, threads: int) -> tuple[float, int]:
-    torch.set_num_threads(threads)
-    start = time.perf_counter()
-    model = peer.make_model(config).learn(config.steps)
-    return time.perf_counter() - start, model._n_updates
-
-
-def theirs_learning(config: Config, threads: int) -> tuple[float, int]:
-    torch.set_num_threads(threads)
-    model = peer.make_model(config).learn(PONG_WARM_UP)
-    start, updates = time.perf_counter(), model._n_updates
-    model.learn(PONG_STEPS, reset_num_timesteps=False)
-    next(model.q_net.parameters()).sum().item()  # Waits for a GPU.
-    return time.perf_counter() - start, model._n_updates - updates
-
-
-def ours_learning(config: Config) -> tuple[float, int]:
-    figures = split(config, PONG_WARM_UP, PONG_STEPS)
-    return figures["all"], int(figures["updates"])
-
-
-def split(config: Config, warm_up: int, steps: int, wait: bool = False) -> dict[str, float]:
-    """Seconds in each part of the real loop. A GPU only queues its work, unless told to `wait`."""
-    seconds = defaultdict(float)
-
-    def timed(owner: Any, method: str, part: str) -> None:
-        function = getattr(owner, method)
-
-        def call(*arguments: Any, **options: Any) -> Any:
-            start = time.perf_counter()
-            result = function(*arguments, **options)
-            if wait and part == "learning":
-                torch.cuda.synchronize()
-            seconds[part] += time.perf_counter() - start
-            return result
-
-        setattr(owner, method, call)
-
-    with ExitStack() as stack:
-        run = assembling.new_run(config, assembling.Given(), assembling.new_memory(config), stack)
-        run.player.start()
-        while run.step < warm_up:
-            run.loop.take_step()
-        for method in ("step", "reset"):
-            timed(run.player.env.env, method, "env")
-            timed(run.player.env, method, "capture")
-        for method in ("sample", "update_priorities"):
-            timed(run.memory, method, "sampling")
-        timed(run.agent, "act", "acting")
-        timed(run.agent, "learn", "learning")
-        start, updates = time.perf_counter(), run.counters.updates
-        while run.step < warm_up + steps:
-            run.loop.take_step()
-        run.require_finite()  # Waits for a GPU.
-        seconds["all"], seconds["updates"] = (
-            time.perf_counter() - start,
-            run.counters.updates - updates,
+def peers(preset: str, device: str = "cpu") -> dict[str, Contender]:
+    return {
+        f"{PEER}, threads {threads}": Contender(
+            preset, {"threads": threads, "device": device}, "sb3"
         )
-        seconds["capture"] -= seconds["env"]
-        seconds["floor"] = operations(run) / product_rate(config.device)
-    return seconds
-
-
-def operations(run: Run) -> int:
-    """In the matrix products and convolutions of one update, as torch counts them."""
-    spaces = run.agent.observation_space, run.agent.action_space
-    agent = DQN(*spaces, dataclasses.replace(run.config, fused=False))
-    with FlopCounterMode(display=False) as counter:
-        agent.learn(run.memory.sample(run.config.batch_size))
-    return counter.get_total_flops()
-
-
-def onednn_product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    """On AMD processors with AVX-512 it is faster than torch.mm."""
-    return torch.ops.mkldnn._linear_pointwise.default(a, b, None, "none", [], "")
-
-
-def product_rate(device: str) -> float:
-    """The most operations a second that any of torch's libraries reaches, in float32."""
-    best, a = 0.0, torch.randn((768, 768) if device == "cpu" else (4096, 4096), device=device)
-    has_onednn = device == "cpu" and torch.backends.mkldnn.is_available()
-    for product in [torch.mm, *[onednn_product] * has_onednn]:
-        for _ in range(20):
-            start = time.perf_counter()
-            product(a, a)[0, 0].item()
-            best = max(best, 2 * len(a) ** 3 / (time.perf_counter() - start))
-    return best
-
-
-def fresh(function: Callable[..., Any], *arguments: Any) -> Any:
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
-        return pool.apply(function, arguments)
-
-
-def race(name: str, ours: dict[str, Any], theirs: Any, steps: int, rounds: int) -> None:
-    peers = {f"Stable-Baselines3, threads {n}": partial(theirs, n) for n in {1, usable_cores()}}
-    runs = defaultdict(list)
-    for _ in range(rounds):
-        for who, function in (ours | peers).items():
-            runs[who].append(fresh(function))
-    means = {
-        who: statistics.fmean(seconds for seconds, _ in results) for who, results in runs.items()
+        for threads in sorted({1, usable_cores()})
     }
-    for who, results in runs.items():
-        each = ", ".join(f"{seconds:.3g}" for seconds, _ in results)
-        print(
-            f"{name}: {who}: {each} s for {results[0][1]:,} updates, "
-            f"{steps / means[who]:,.0f} steps a second"
-        )
-    ratio = min(means[who] for who in peers) / means["Relive"]
-    print(f"{name}: {ratio:.2f}x as fast\n", flush=True)
 
 
-def print_splits(device: str) -> None:
-    small = {"device": device, "threads": 1, "cuda_graph": True}
-    images = small | {"threads": usable_cores()} if device == "cpu" else small
-    cases = {
-        "sb3-cartpole": (load("sb3-cartpole", **small), 8_192, 8_192),
-        "sb3-atari": (load("sb3-atari", **PONG, **images), PONG_WARM_UP, 800),
-        "der": (load("der", **images), 1_700, 400),
-        "minatar": (load("minatar", **small, epsilon_steps=1, epsilon_delay=0), 5_100, 2_000),
-        "pong-fast": (
-            load("pong-fast", **images, learning_starts=1_000, epsilon_steps=1),
-            1_400,
-            2_400,
-        ),
+def races(release: str | None) -> dict[str, dict[str, Contender]]:
+    def ours(preset: str, settings: dict | None = None) -> dict[str, Contender]:
+        default = Contender(preset, {"device": "cpu"} | (settings or {}))
+        earlier = {"The other release": default._replace(python=release)} if release else {}
+        return earlier | {"Relive": default}
+
+    def one(name: str, preset: str, settings: dict) -> dict[str, Contender]:
+        return {f"Relive, {name}": Contender(preset, {"device": "cpu"} | settings)}
+
+    def on_one_thread(preset: str) -> dict[str, Contender]:
+        return one("one thread", preset, ONE_THREAD)
+
+    def overlapped(preset: str) -> dict[str, Contender]:
+        return one("overlap", preset, OVERLAP)
+
+    in_turn = one("no overlap", "pong-fast", {"overlap": False})
+    env_alone = {"The env alone": Contender("general", {}, "random_play")}
+    table = {
+        "pong-fast": on_one_thread("pong-fast") | in_turn | ours("pong-fast"),
+        "sb3-atari": peers("sb3-atari") | ours("sb3-atari") | overlapped("sb3-atari"),
+        "sb3-cartpole": peers("sb3-cartpole") | ours("sb3-cartpole"),
+        "der": ours("der") | overlapped("der"),
+        "general": ours("general") | overlapped("general"),
+        "cartpole": ours("cartpole") | overlapped("cartpole"),
+        "slow env": env_alone | ours("general", SLOW),
     }
-    parts = ("env", "capture", "acting", "sampling", "learning")
-    print(
-        f"| Preset | µs a step | {' | '.join(parts)} | Update, ms | Its floor, ms |\n{'|---' * 9}|"
-    )
-    for name, (config, warm_up, steps) in cases.items():
-        took = fresh(split, config, warm_up, steps, device != "cpu")
-        shares = " | ".join(f"{took[part] / took['all']:.0%}" for part in parts)
-        update = f"{took['learning'] / took['updates'] * 1e3:.3g} | {took['floor'] * 1e3:.2g}"
-        print(f"| `{name}` | {took['all'] / steps * 1e6:,.0f} | {shares} | {update} |", flush=True)
+    return table | {preset + HELD: on_one_thread(preset) | ours(preset) for preset in PRESETS}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--rounds", type=int, default=2)
-    parser.add_argument("--device", default="cpu")
-    arguments = parser.parse_args()
-    if arguments.device != "cpu" and not torch.cuda.is_available():
-        return print("Skipped: there is no GPU.")
-    print(machine.describe("torch", "stable-baselines3"))
-    print_splits(arguments.device)
-    pong = load(
-        "sb3-atari", **PONG, device=arguments.device, threads=usable_cores(), cuda_graph=True
-    )
-    ours = {"Relive": partial(ours_learning, pong)}
-    if arguments.device == "cpu":
-        cartpole = load("sb3-cartpole", device="cpu")
-        theirs = partial(theirs_whole, cartpole)
-        race("sb3-cartpole", {"Relive": ours_whole}, theirs, cartpole.steps, arguments.rounds)
-    else:
-        for name, pinned in (("Relive, pinned only", True), ("Relive, plain", False)):
-            slower = dataclasses.replace(pong, cuda_graph=False, cuda_pinned=pinned)
-            ours[name] = partial(ours_learning, slower)
-    race("sb3-atari", ours, partial(theirs_learning, pong), PONG_STEPS, arguments.rounds)
+def rows(name: str, contenders: dict[str, Contender], seconds: float) -> list[str]:
+    """Run a race, and return its lines of the table."""
+    with one_core_held() if name.endswith(HELD) else nullcontext():
+        results = dict(zip(contenders, race(list(contenders.values()), seconds), strict=True))
+    rates = {who: figures.steps_a_second for who, figures in results.items()}
+    peers_rates = [rate for who, rate in rates.items() if who.startswith(PEER)]
+    base = max(peers_rates, default=next(iter(rates.values())))
+    return [
+        f"| {name} | {who} | {rate:,.0f} | {rate / base:.2f} | {resident / 1e6:.0f} |"
+        for who, (rate, resident) in results.items()
+    ]
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("races", nargs="*", help="the ends of their names; by default all")
+    parser.add_argument("--release", metavar="OTHER_PYTHON")
+    parser.add_argument("--seconds", type=float, default=10, help="of training, for each contender")
+    arguments = parser.parse_args()
+    print(machine.describe("torch", "stable-baselines3"), HEADER, sep="\n")
+    for name, contenders in races(arguments.release).items():
+        if name.endswith(tuple(arguments.races or [""])):
+            print(*rows(name, contenders, arguments.seconds), sep="\n", flush=True)

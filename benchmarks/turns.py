@@ -14,7 +14,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import psutil
 
+RUNNER = Path(__file__).with_name("runner.py").resolve()
 TURN = 0.25  # Seconds.
+LONGEST_START = 120  # Seconds, with any compiling.
 WARM_UP_SECONDS = 1.5  # Of learning, before the clock starts.
 
 
@@ -28,8 +30,10 @@ class Contender(NamedTuple):
 
 
 class Figures(NamedTuple):
+    """Both are NaN for a contender that failed."""
+
     steps_a_second: float
-    resident_bytes: int
+    resident_bytes: float
 
 
 class Running:
@@ -39,14 +43,14 @@ class Running:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         self.steps = np.memmap(folder / "steps", np.int64, "w+", shape=1)
         self.seconds = 0.0
-        runner = Path(__file__).with_name("runner.py").resolve()
         arguments = contender.library, contender.preset, json.dumps(contender.settings)
-        self.process = subprocess.Popen([contender.python, runner, *arguments], cwd=folder)
+        self.process = subprocess.Popen([contender.python, RUNNER, *arguments], cwd=folder)
         stack.callback(self.process.wait)
         stack.callback(self.process.kill)
-        while self.steps[0] <= 0:  # It counts from when learning has started.
-            if self.process.poll() is not None:
-                sys.exit(f"{contender} stopped before it could be timed")
+        deadline = time.monotonic() + LONGEST_START
+        while self.steps[0] <= 0 and self.process.poll() is None:  # It counts once it is learning.
+            if time.monotonic() > deadline:
+                self.process.kill()
             time.sleep(0.05)
         time.sleep(WARM_UP_SECONDS)
         self.process.send_signal(signal.SIGSTOP)
@@ -61,6 +65,8 @@ class Running:
         self.seconds += time.perf_counter() - began
 
     def figures(self) -> Figures:
+        if self.process.poll() is not None:
+            return Figures(np.nan, np.nan)
         rate = (int(self.steps[0]) - self.first_step) / self.seconds
         return Figures(rate, psutil.Process(self.process.pid).memory_info().rss)
 

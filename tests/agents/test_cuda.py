@@ -136,6 +136,13 @@ def test_a_run_resumes_exactly(env, settings):
     assert_same_run("legs", train(env, **settings).folder)
 
 
+@pytest.mark.parametrize("path", [PLAIN, GRAPHED])
+def test_an_overlapped_run_resumes_exactly(path):
+    settings = QUICK | EVERYTHING | path | {"device": "cuda", "overlap": True, "threads": 2}
+    in_legs(Masked, settings, [132, 400])
+    assert_same_run("legs", train(Masked, **settings).folder)
+
+
 def test_a_run_moves_between_the_gpu_and_the_cpu():
     train(**QUICK | GRAPHED, out="run", device="cuda")
     for steps, device in ((600, "cpu"), (800, "cuda")):
