@@ -56,6 +56,7 @@ class Snapshot:
             table
             for layer in self._layers
             for table in (vars(layer), layer._modules, layer._parameters, layer._buffers)
+            if isinstance(table, dict)  # A TorchScript module has tables of its own kind.
         ]
         self._sizes = list(map(len, self._tables))
         entries = [

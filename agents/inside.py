@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
+import torch
 
 from .dqn import DQN
 from .model_file import require_fit
@@ -26,14 +27,30 @@ def swap_generator(agent: DQN, rng: np.random.Generator) -> np.random.Generator:
 
 
 @contextmanager
-def generator_restored_on_error(agent: DQN) -> Iterator[None]:
-    """So that an update that failed draws the same noise when it is made again."""
-    state = agent._rng.bit_generator.state
+def generators_restored_on_error(agent: DQN) -> Iterator[None]:
+    """So that an update that failed draws the same noise and dropout when it is made again."""
+    own = agent._rng.bit_generator.state
+    torchs = torch.get_rng_state()
     try:
         yield
     except BaseException:
-        agent._rng.bit_generator.state = state
+        agent._rng.bit_generator.state = own
+        torch.set_rng_state(torchs)
         raise
+
+
+@contextmanager
+def at_learning_rate(agent: DQN, rate: float | None) -> Iterator[None]:
+    """Learn at an earlier rate for a while, if the agent's has moved on since."""
+    current = agent.learning_rate
+    if rate is None or rate == current:
+        yield
+        return
+    agent.learning_rate = rate
+    try:
+        yield
+    finally:
+        agent.learning_rate = current
 
 
 def is_built_in(agent: DQN) -> bool:

@@ -39,6 +39,6 @@ def nearest_preset(config: Config, presets: Iterable[str]) -> str:
 
 def _departures(config: Config, preset: str) -> list[str]:
     keys = settings_that("in_protocol")
-    if not config.overlap:  # A preset that overlaps only stands in for the same one in turn.
+    if not config.overlap:  # Learning in turn is the exact order, so it departs from no preset.
         keys.remove("overlap")
     return [key for key in keys if getattr(config, key) != getattr(_preset(preset), key)]

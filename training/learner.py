@@ -1,11 +1,11 @@
 """The learning side of the overlapped loop: a thread that makes one burst of updates at a time."""
 
 import contextlib
+import dataclasses
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,14 +15,17 @@ from ..agents.threads import use_threads
 from ..configs import Config
 from ..memory import Batch
 
-Outcome = list[tuple[Tensor, Tensor]] | BaseException  # The loss and errors of each batch.
+# The loss and the errors of each update that was made, and the exception that stopped the rest.
+Outcome = tuple[list[tuple[Tensor, Tensor]], BaseException | None]
 
 
-class Burst(NamedTuple):
-    """The updates that fell due at one step. A batch may hold the rows of several."""
+@dataclasses.dataclass
+class Burst:
+    """The updates that fell due at one step, with a batch for each."""
 
     step: int
     batches: list[Batch]
+    learning_rate: float | None = None  # The agent's, as the burst was handed over.
 
 
 class Errand:
@@ -56,7 +59,7 @@ class Learner:
     def __init__(self, agent: DQN, config: Config) -> None:
         self.is_busy = False
         self._agent = agent
-        self._batch_size = config.batch_size
+        self._updating: set[int] = set()
         # Recording a CUDA graph disturbs what another thread is doing on the GPU.
         has_thread = config.threads > 1 and not (config.cuda_graph and agent.device.type == "cuda")
         self._thread = ThreadPoolExecutor(1, "learner") if has_thread else None
@@ -79,7 +82,7 @@ class Learner:
             self._outcome.set_result(self._learn(burst))
 
     def finish(self) -> Outcome:
-        """Wait for the burst's outcome. After an error, the burst can be begun again."""
+        """Wait for the burst's outcome. After an error, the rest of it can be begun again."""
         outcome = self._outcome.result()
         self.is_busy = False
         return outcome
@@ -96,15 +99,28 @@ class Learner:
 
     def _learn(self, burst: Burst) -> Outcome:
         agent = self._agent
-        results = []
+        updates = []
         try:
-            with inside.generator_restored_on_error(agent):
+            with self._as_part_of_the_update(), inside.at_learning_rate(agent, burst.learning_rate):
                 for batch in burst.batches:
-                    errors = agent.learn(batch, len(batch) // self._batch_size)
-                    results.append((agent.loss, errors))
+                    with inside.generators_restored_on_error(agent):
+                        errors = agent.learn(batch)
+                    updates.append((agent.loss, errors))
         except BaseException as error:
-            return error
-        return results
+            return updates, error
+        return updates, None
+
+    @contextlib.contextmanager
+    def _as_part_of_the_update(self) -> Iterator[None]:
+        self._updating.add(threading.get_ident())
+        try:
+            yield
+        finally:
+            self._updating.remove(threading.get_ident())
+
+    def is_the_caller(self) -> bool:
+        """Whether the calling thread is in an update, and so must not wait for its end."""
+        return threading.get_ident() in self._updating
 
     # Learning usually takes longer than acting, so the acting side runs the target network.
 
@@ -116,7 +132,8 @@ class Learner:
     def lend_a_hand(self) -> None:
         """Called on the acting side after `begin`, to do the first errand if it has the time."""
         if self._wants_help and self._has_spoken.wait() and self._errand:
-            self._errand.volunteer()
+            with self._as_part_of_the_update():
+                self._errand.volunteer()
 
     def note_arrival(self) -> None:
         """Called when the acting side is ready for the next burst, to even out the two loads."""

@@ -56,6 +56,7 @@ class Loop:
     # The rest matters only to a loop that has work under way between its steps.
 
     may_learn_next = True  # Whether the next step may begin an update.
+    is_in_an_update = False  # Whether the caller runs beside the steps, and not between them.
     has_failed_cleanly = False  # Whether an error has left a state that is fit to save.
 
     def wait(self) -> None:

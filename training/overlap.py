@@ -21,6 +21,8 @@ from .loop import Loop
 from .randomness import ACTING, generator
 from .run import Run
 
+MOST_BYTES = 2**25  # Of observations in the batches that wait.
+
 
 class Overlap(Loop):
     """Acts with a copy of the agent, while the agent learns from the burst before."""
@@ -37,7 +39,7 @@ class Overlap(Loop):
     def train(self) -> None:
         """Take all the steps, and then make the updates that are still due."""
         super().train()
-        if self._error is None and self.run.callback_error is None:
+        if self.run.callback_error is None:
             self._begin_learning()
         self.wait()
         if self._error is not None:
@@ -48,13 +50,19 @@ class Overlap(Loop):
 
     def take_step(self) -> list[Episode]:
         """Step every copy of the env once, and sample any burst that falls due."""
+        if self._error is not None:
+            raise self._error
         run = self.run
         before = run.step
         self._begin_learning()
         episodes = self._play()
         run.counters.step += run.config.num_envs
-        if updates := schedules.updates_due(run.config, before, run.step):
-            self._waiting.append(self._sample(updates))
+        updates = schedules.updates_due(run.config, before, run.step)
+        while updates:
+            self._begin_learning()  # Only a burst too large to hold at once has a part waiting.
+            batches = self._sample(updates)
+            updates -= len(batches)
+            self._waiting.append(Burst(run.step, batches))
             self._learner.note_arrival()
             self.wait()
         return episodes
@@ -78,23 +86,34 @@ class Overlap(Loop):
             self.has_failed_cleanly = not (is_stored or player.statistics)
             raise
 
-    def _sample(self, updates: int) -> Burst:
-        source = self.run.source
-        most = source.most_updates()
-        sizes = [min(most, updates - done) for done in range(0, updates, most)]
-        return Burst(self.run.step, [source.sample(size, self.run.step) for size in sizes])
+    def _sample(self, updates: int) -> list[Batch]:
+        run = self.run
+        batch_bytes = 2 * run.config.batch_size * inside.observation_bytes(run.memory)
+        count = min(updates, 1 + MOST_BYTES // max(1, batch_bytes))
+        return [run.source.sample(1, run.step) for _ in range(count)]
 
     # Handing over
 
     def _begin_learning(self) -> None:
         while self._waiting and self._error is None and not self._learner.is_busy:
-            self._actor.refresh()
-            self._update_target(self._waiting[0].step)
-            self._learner.begin(self._waiting[0])
-            self._learner.lend_a_hand()
-            self._report()
-            if len(self._waiting) > 1:  # The run was saved after its learner had failed.
+            burst = self._waiting[0]
+            if burst.learning_rate is None:
+                self._hand_over(burst)
+            else:  # It failed after its hand-over, and the run has been resumed.
+                self._learner.begin(burst)
                 self.wait()
+            if len(self._waiting) > 1:
+                self.wait()
+
+    def _hand_over(self, burst: Burst) -> None:
+        self._actor.refresh()
+        self._update_target(burst.step)
+        burst.learning_rate = self.run.agent.learning_rate
+        self._learner.begin(burst)
+        self._learner.lend_a_hand()
+        for keys, errors in self._unreported:
+            self.run.source.report(keys, errors)
+        self._unreported = []
 
     def _update_target(self, step: int) -> None:
         """No update lies between two bursts, so the target can wait for the next one."""
@@ -105,21 +124,21 @@ class Overlap(Loop):
 
     def wait(self) -> None:
         """Return once the learner has finished. If it has failed, the run ends with this step."""
-        if not self._learner.is_busy:
+        if not self._learner.is_busy or self.is_in_an_update:
             return
-        outcome = self._learner.finish()
-        if isinstance(outcome, BaseException):
-            self._error = outcome
+        updates, self._error = self._learner.finish()
+        for loss, errors in updates:
+            self.run.counters.count_updates(1, loss)
+            self._unreported.append((self._waiting[0].batches.pop(0).key, errors))
+        if self._error is None:
+            self._waiting.pop(0)
+        else:
             self.run.stopped_by = "error"
-            return
-        for batch, (loss, errors) in zip(self._waiting.pop(0).batches, outcome, strict=True):
-            self.run.counters.count_updates(len(batch) // self.run.config.batch_size, loss)
-            self._unreported.append((batch.key, errors))
 
-    def _report(self) -> None:
-        for keys, errors in self._unreported:
-            self.run.source.report(keys, errors)
-        self._unreported = []
+    @property
+    def is_in_an_update(self) -> bool:  # type: ignore[override]
+        """Whether the caller is part of an update, as a hook on a layer can be."""
+        return self._learner.is_the_caller()
 
     @property
     def may_learn_next(self) -> bool:  # type: ignore[override]
@@ -134,9 +153,7 @@ class Overlap(Loop):
         return {
             "actor": self._actor.state_dict(),
             "generator": self._rng.bit_generator.state,
-            "waiting": [
-                [step, list(map(dataclasses.asdict, batches))] for step, batches in self._waiting
-            ],
+            "waiting": list(map(dataclasses.asdict, self._waiting)),
             "unreported": self._unreported,
         }
 
@@ -144,10 +161,9 @@ class Overlap(Loop):
         """The inverse of `state_dict`."""
         self._actor.load_state_dict(state["actor"])
         self._rng.bit_generator.state = state["generator"]
-        self._waiting = [
-            Burst(step, [Batch(**fields) for fields in batches])
-            for step, batches in state["waiting"]
-        ]
+        self._waiting = [Burst(**fields) for fields in state["waiting"]]
+        for burst in self._waiting:
+            burst.batches = [Batch(**fields) for fields in burst.batches]  # type: ignore[arg-type]
         self._unreported = state["unreported"]
 
     def close(self) -> None:

@@ -79,6 +79,11 @@ class Run:
     def log(self, values: Mapping[str, Any]) -> None:
         """Add a line of numbers to metrics.jsonl, and to TensorBoard if that is on."""
         require_free_names(values, "run.log")
+        if self.loop.is_in_an_update:
+            raise RunError(
+                "with overlap, an update belongs to no one step, so it cannot call run.log. Keep "
+                "the values and log them in on_step, or turn overlap off."
+            )
         self.record({name: as_metric(name, value) for name, value in values.items()})
 
     def stop(self) -> None:

@@ -30,12 +30,14 @@ from pieces import At, Cautious, Stateful, interrupt
 
 from relive.agents import DQN
 from relive.agents.networks import QNetwork
+from relive.agents.rules import Mean
 from relive.configs import ConfigError, load
 from relive.configs.protocols import protocol_of
-from relive.training import Callback, assembling, learner, schedules, train
+from relive.training import Callback, assembling, learner, overlap, schedules, train
 from relive.training.envs.player import Player
 from relive.training.errors import RunError, Stopped
 from relive.training.randomness import ACTING, generator
+from relive.training.runs.settings import for_new_run
 
 OVERLAP = QUICK | {"overlap": True, "threads": 2, "update_every": 4}
 PICTURES = partial(Drift, gym.spaces.Box(0, 255, (2, 36, 36), np.uint8), 9)
@@ -173,14 +175,15 @@ def test_a_rule_with_state_resumes():
 @pytest.mark.parametrize("error", [ZeroDivisionError, KeyboardInterrupt])
 @pytest.mark.parametrize(
     ("owner", "name", "call"),
-    [(Masked, "step", 141), (DQN, "act", 70), (DQN, "_update", 20), (DQN, "_update", 38)],
+    [(Masked, "step", 141), (DQN, "act", 70), (Mean, "loss", 42), (Mean, "loss", 76)],
     ids=["env", "acting", "learning", "the last update"],
 )
 def test_an_error_on_either_side_stops_both_and_saves(
     owner, name, call, error, threads, monkeypatch
 ):
     settings = OVERLAP | EVERYTHING | {"steps": 200, "validate_every": 0, "score": "last"}
-    settings |= {"threads": threads, "log_every": 1000}
+    settings |= {"threads": threads, "log_every": 1000, "updates_per_burst": 2}
+    settings |= {"distribution": "none", "learning_rate_steps": 300}
     function = getattr(owner, name)
     calls = []
 
@@ -278,13 +281,67 @@ def test_what_a_callback_does_to_the_network_reaches_the_acting_side(change):
     assert actions[204:].all() and not actions[100:200].all()
 
 
-def test_a_network_may_keep_its_last_outputs():
-    class Keeping(torch.nn.Linear):
-        def forward(self, obs):
-            self.last = super().forward(obs)
-            return self.last
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_network_may_keep_activations_hook_itself_and_hold_a_scripted_part():
+    class Keeping(torch.nn.Module):
+        def __init__(self, space):
+            super().__init__()
+            self.scripted = torch.jit.script(torch.nn.Tanh())
+            self.layer = torch.nn.Linear(4, 8)
+            self.layer.register_forward_hook(self.keep)
 
-    assert train(**OVERLAP | {"steps": 80}, network=Keeping(4, 8)).summary["updates"] == 8
+        def keep(self, layer, inputs, outputs):
+            self.kept = [outputs]
+
+        def forward(self, obs):
+            self.layer(self.scripted(obs))
+            return self.kept[0]
+
+    def plain(space):
+        return torch.nn.Sequential(torch.nn.Tanh(), torch.nn.Linear(4, 8))
+
+    one, other = (train(**OVERLAP | {"steps": 120}, network=make) for make in (Keeping, plain))
+    assert torch.equal(weights(one.agent), weights(other.agent))
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_hook_inside_an_update_may_use_the_agent_but_not_log(threads):
+    def watch(run):
+        def hook(*_):
+            seen.append(run.agent.learning_rate)
+            if len(seen) >= 20:
+                run.log({"rate": seen[-1]})
+
+        run.agent.target.register_forward_hook(hook)
+
+    seen = []
+    with pytest.raises(RunError, match="log them in on_step"):
+        train(**OVERLAP | {"threads": threads}, callbacks=[At(2, watch)])
+
+
+def test_a_large_burst_is_held_in_parts(monkeypatch):
+    monkeypatch.setattr(overlap, "MOST_BYTES", 600)  # Room for three batches.
+    begin = learner.Learner.begin
+    sizes = []
+    monkeypatch.setattr(
+        learner.Learner, "begin", lambda *a: (sizes.append(len(a[1].batches)), begin(*a))
+    )
+    settings = OVERLAP | {"steps": 80, "updates_per_burst": 7, "prioritized": True}
+    whole = train(**settings)
+    assert sizes == [3, 3, 1] * 8 and whole.summary["updates"] == 56
+    assert_same_run(in_legs("CartPole-v1", settings, [64, 80]).folder, whole.folder)
+
+
+def test_a_preset_overlaps_only_where_nothing_older_is_disturbed():
+    Path("old.toml").write_text('env = "ALE/Pong-v5"')
+    Path("asks.toml").write_text('extends = "atari"\noverlap = true')
+    own = {"network": "my.py:make"}
+    assert for_new_run(None, {"env": "ALE/Pong-v5"}).overlap
+    assert for_new_run("asks.toml", own).overlap
+    assert for_new_run("atari", own | {"overlap": True}).overlap
+    assert not for_new_run("old.toml", {}).overlap
+    assert not for_new_run("pong-fast", own).overlap
+    assert not for_new_run("sb3-atari", {}).overlap
 
 
 @pytest.mark.parametrize(("rule", "is_shared"), [(None, True), (Cautious, False)])

@@ -26,7 +26,10 @@ class Callback:
         """Called for each training episode that ended in this step, before `on_step`."""
 
     def on_step(self, run: Run) -> None:
-        """Called once every copy of the env has stepped, and the updates that were due are made."""
+        """Called once every copy of the env has stepped, and the updates that were due are made.
+
+        With `overlap`, those of this step are still to be made.
+        """
 
     def on_validation(self, run: Run, score: float) -> None:
         """Called after each validation, with its mean return."""

@@ -51,6 +51,8 @@ class Crowding(Callback):
         config = run.config
         if config.overlap or len(run.memory) < config.batch_size:
             return False
+        if not (run.player.is_atari or config.async_envs):  # The env may compute with torch too.
+            return False
         # A trial calls the agent's code a few more times, which only our own is sure not to notice.
         agent = run.agent
         is_as_built = self._as_built.matches((agent.online, agent.target, agent.rule))

@@ -35,8 +35,22 @@ def for_new_run(source: str | os.PathLike[str] | None, settings: dict[str, Any])
     """Unless a preset is named or extended, the env picks one to fill in the other settings."""
     values = (read(source) if source else {}) | anchored(users_settings(settings), Path())
     if not (source and _builds_on_a_preset(find(source))):
-        values = read(preset_for(values.get("env", Config.env))) | values
+        picked = read(preset_for(values.get("env", Config.env)))
+        if source:  # The file may be an earlier run's, which acted and learned in turn.
+            picked.pop("overlap", None)
+        values = picked | values
+    # Only its author knows whether a network can act and learn at once, so it waits to be asked.
+    if values.get("network") and not ("overlap" in settings or _asks_for_overlap(source)):
+        values.pop("overlap", None)
     return build(source, values)
+
+
+def _asks_for_overlap(source: Any, folder: Path = Path()) -> bool:
+    path = source and find(source, folder)
+    if not path or path in PRESETS.values():
+        return False
+    values = read_toml(path)
+    return "overlap" in values or _asks_for_overlap(values.get("extends"), path.parent)
 
 
 def _builds_on_a_preset(path: Path) -> bool:

@@ -20,10 +20,11 @@ from relive.training.free_cores import FreeCores
 
 pytestmark = pytest.mark.skipif(not threads.OPENMP, reason="this torch has no GNU-style OpenMP")
 PICTURES = partial(Drift, gym.spaces.Box(0, 255, (2, 36, 36), np.uint8), 9)
-SETTINGS = QUICK | {"convolutions": [(16, 4, 4)], "steps": 120, "validate_every": 60, "threads": 2}
+GAME = {"overlap": False, "layer_norm": False, "max_episode_steps": 20, "eval_envs": 1}
+SETTINGS = QUICK | {"convolutions": [(16, 8, 8)], "steps": 120, "validate_every": 120, "threads": 2}
 
 
-def run_with_free_cores(monkeypatch, counts, **settings):
+def run_with_free_cores(monkeypatch, counts, env="ALE/Pong-v5", **settings):
     """The run, and the numbers of threads that its updates had."""
     counts = itertools.cycle(counts)
     learn = DQN.learn
@@ -36,7 +37,7 @@ def run_with_free_cores(monkeypatch, counts, **settings):
     with monkeypatch.context() as patch:
         patch.setattr(FreeCores, "count", lambda cores: next(counts))
         patch.setattr(DQN, "learn", noting)
-        result = train(PICTURES, **SETTINGS | settings)
+        result = train(env, **SETTINGS | GAME | {"eval_episodes": 0} | settings)
     return result, {count for agent, count in seen if agent is result.agent}
 
 
@@ -57,7 +58,7 @@ def test_steps_use_only_the_free_cores_and_callbacks_use_all(monkeypatch):
     assert threading.active_count() <= before and threads.parts_of_a_batch() == 1
 
 
-@pytest.mark.parametrize("reason", ["rounding", "rule", "hook"])
+@pytest.mark.parametrize("reason", ["rounding", "rule", "hook", "env"])
 def test_all_threads_stay_unless_fewer_are_known_to_give_the_same(reason, monkeypatch):
     def add_hook(run):
         run.agent.online.register_forward_hook(lambda *_: None)
@@ -68,6 +69,7 @@ def test_all_threads_stay_unless_fewer_are_known_to_give_the_same(reason, monkey
             torch.nn.functional, "linear", lambda *a: linear(*a) + 1e-7 * torch.get_num_threads()
         )
     settings = {"rule": {"rule": Cautious()}, "hook": {"callbacks": [At(2, add_hook)]}}
+    settings["env"] = {"env": PICTURES}
     assert run_with_free_cores(monkeypatch, [1], **settings.get(reason, {}))[1] == {2}
 
 
