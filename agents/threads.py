@@ -43,8 +43,11 @@ def use_threads(threads: int, parts: int = 0) -> None:
     _own.parts = parts
     torch.get_num_threads()  # A thread's first use of torch would otherwise undo the next line.
     torch.set_num_threads(threads)
-    # Adam's averages decay into denormal numbers, on which many processors are very slow.
-    on_every_thread(lambda: torch.set_flush_denormal(True))
+
+
+def flush_denormals(flush: bool = True) -> None:
+    """Adam's averages decay into denormal numbers, on which many processors are very slow."""
+    on_every_thread(lambda: torch.set_flush_denormal(flush))
 
 
 def parts_of_a_batch() -> int:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..agents import DQN, inside
-from ..agents.threads import use_threads
+from ..agents.threads import flush_denormals, use_threads
 from ..configs import Config
 from ..memory import Batch
 
@@ -90,6 +90,7 @@ class Learner:
     def _on_thread(self, burst: Burst, threads: int) -> Outcome:
         if threads != self._threads:  # An errand gives the same bits only on as many threads.
             use_threads(threads)
+            flush_denormals()
             self._threads = threads
         with inside.sharing_target_passes(self._agent, self._post):
             outcome = self._learn(burst)

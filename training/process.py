@@ -31,13 +31,14 @@ def torch_settings(threads: int, seed: int) -> Iterator[None]:
     """Set torch's threads and seed for a run, and put them back after it."""
     import torch
 
-    from ..agents.threads import on_every_thread, use_threads
+    from ..agents.threads import flush_denormals, use_threads
 
     was_threads = torch.get_num_threads()
     was_flushing = (torch.tensor(1e-38) / 100).item() == 0
     for dtype in (np.float32, np.float64):
         np.finfo(dtype)  # NumPy 2.0 warns if it first looks these up while denormals are flushed.
     use_threads(threads)
+    flush_denormals()
     # Once it has freed a block this large, glibc keeps smaller ones for reuse. Otherwise it asks
     # the system for fresh pages for each batch and gradient, which can double an update's time.
     torch.empty(31 * 2**20, dtype=torch.uint8)
@@ -45,7 +46,7 @@ def torch_settings(threads: int, seed: int) -> Iterator[None]:
         with _repeatable(seed):
             yield
     finally:
-        on_every_thread(lambda: torch.set_flush_denormal(was_flushing))
+        flush_denormals(was_flushing)
         torch.set_num_threads(was_threads)
 
 
