@@ -55,6 +55,16 @@ def parts_of_a_batch() -> int:
     return getattr(_own, "parts", 0) or torch.get_num_threads()
 
 
+def limit_compiled_threads(most: int) -> None:
+    """Let compiled code share its parts among that many threads at most. 0 lifts the limit."""
+    _own.most = most
+
+
+def compiled_threads() -> int:
+    """How many threads share the parts. No result depends on it."""
+    return min(torch.get_num_threads(), getattr(_own, "most", 0) or torch.get_num_threads())
+
+
 @contextmanager
 def sleeping_between_operations() -> Iterator[None]:
     """Let torch's threads give up their cores while they wait, instead of spinning.

@@ -78,11 +78,11 @@ def rows(name: str, contenders: dict[str, Contender], seconds: float) -> list[st
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("races", nargs="*", help="the ends of their names; by default all")
+    parser.add_argument("races", nargs="*", help="their names, or 'one core held'; by default all")
     parser.add_argument("--release", metavar="OTHER_PYTHON")
     parser.add_argument("--seconds", type=float, default=10, help="of training, for each contender")
     arguments = parser.parse_args()
     print(machine.describe("torch", "stable-baselines3"), HEADER, sep="\n")
     for name, contenders in races(arguments.release).items():
-        if name.endswith(tuple(arguments.races or [""])):
+        if not arguments.races or {name, *name.split(", ")[1:]} & {*arguments.races}:
             print(*rows(name, contenders, arguments.seconds), sep="\n", flush=True)

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from ...configs import AgentConfig
 from ..guard import Guard
 from ..networks.images import Image, Pads
-from ..threads import OPENMP, parts_of_a_batch
+from ..threads import OPENMP, compiled_threads, parts_of_a_batch
 from . import convolving, known
 from .convolving import Images, Plan
 from .tiles import PANEL, floats
@@ -141,7 +141,7 @@ def _workspace(plan: Plan, x: Images, parts: int) -> tuple[np.ndarray, np.ndarra
 
 
 def _team(parts: int) -> tuple[int, int, int]:
-    return OPENMP, min(torch.get_num_threads(), parts), parts
+    return OPENMP, min(compiled_threads(), parts), parts
 
 
 def _forward(layers: list[Layer], arrays: list[np.ndarray], pixels: Tensor) -> list[Images]:

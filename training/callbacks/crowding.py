@@ -10,7 +10,7 @@ import torch
 
 from ...agents import inside
 from ...agents.guard import Snapshot
-from ...agents.threads import sleeping_between_operations, use_threads
+from ...agents.threads import limit_compiled_threads, sleeping_between_operations, use_threads
 from ...agents.trial import rounds_alike
 from ..envs.player import Episode
 from ..free_cores import FreeCores
@@ -21,8 +21,8 @@ from .base import Callback
 class Crowding(Callback):
     """While cores are short, the threads sleep instead, and steps use only as many as are free.
 
-    Another number of threads may round differently, so it is used only after a trial has given the
-    same bits. The trial covers a step and nothing else: see `AllThreads`.
+    Our convolutions round alike on any number of threads. torch may not, so it gets fewer only
+    after a trial has given the same bits. That covers a step and nothing else: see `AllThreads`.
     """
 
     def __init__(self, run: Run) -> None:
@@ -43,6 +43,7 @@ class Crowding(Callback):
         if not self._sleeping:
             self._sleeping = ExitStack()
             self._sleeping.enter_context(sleeping_between_operations())
+        limit_compiled_threads(free)
         if not run.is_over and self._may_use(run, free):
             use_threads(free, parts=self._all)
             self._in_use = free
@@ -73,6 +74,7 @@ class Crowding(Callback):
         if self._sleeping:
             self._sleeping.close()
             self._sleeping = None
+            limit_compiled_threads(0)
 
     def close(self) -> None:
         """Leave the threads as they were found."""

@@ -15,7 +15,9 @@ from helpers import QUICK, assert_same_run
 from pieces import At, Cautious
 
 from relive.agents import DQN, threads
+from relive.agents.trial import rounds_alike
 from relive.training import Callback, free_cores, train
+from relive.training.callbacks import crowding
 from relive.training.free_cores import FreeCores
 
 pytestmark = pytest.mark.skipif(not threads.OPENMP, reason="this torch has no GNU-style OpenMP")
@@ -49,11 +51,18 @@ def test_steps_use_only_the_free_cores_and_callbacks_use_all(monkeypatch):
         def on_step(self, run):
             in_callbacks.add(torch.get_num_threads())
 
+    def noted_trial(*arguments):
+        verdicts.append(rounds_alike(*arguments))  # It depends on the processor.
+        return verdicts[-1]
+
+    verdicts = []
+    monkeypatch.setattr(crowding, "rounds_alike", noted_trial)
     in_callbacks = set()
     before = threading.active_count()
     idle, used_when_idle = run_with_free_cores(monkeypatch, [2])
     busy, used = run_with_free_cores(monkeypatch, [1] * 7 + [2] * 6, callbacks=[Noting()])
-    assert (used_when_idle, used, in_callbacks) == ({2}, {1, 2}, {2})
+    assert used_when_idle == in_callbacks == {2}
+    assert used == ({1, 2} if verdicts == [True] else {2}) and len(verdicts) == 1
     assert_same_run(idle.folder, busy.folder)
     assert threading.active_count() <= before and threads.parts_of_a_batch() == 1
 
@@ -75,13 +84,16 @@ def test_all_threads_stay_unless_fewer_are_known_to_give_the_same(reason, monkey
 
 def test_threads_sleep_for_as_long_as_cores_are_short(monkeypatch):
     counts = {}
+    compiled = []
 
     def count_threads(run):
         counts[run.step] = threading.active_count()
+        compiled.append(threads.compiled_threads())
 
     notes = [At(step, count_threads) for step in (30, 50, 90)]
     run_with_free_cores(monkeypatch, [2] * 20 + [1] * 20, callbacks=notes)
     assert counts[30] == counts[50] - 1 == counts[90]
+    assert compiled == [2, 1, 2]
 
 
 @pytest.mark.parametrize(
