@@ -1,7 +1,8 @@
-"""Runs the CUDA tests and the race on a GPU, and prints one table within eight minutes.
+"""Runs the CUDA tests and the race on a GPU, and prints one table.
 
     python benchmarks/gpu.py [--device cuda]
 
+The tests get what the races leave of seven and a half minutes.
 A contender that fails, or that takes two minutes to start, shows nan. `--device cpu` rehearses it.
 """
 
