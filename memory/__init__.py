@@ -2,7 +2,8 @@
 
 from .batch import Batch
 from .file import MemoryFileError
+from .hindsight import Hindsight
 from .priorities import Prioritized
 from .replay import ReplayMemory
 
-__all__ = ["Batch", "MemoryFileError", "Prioritized", "ReplayMemory"]
+__all__ = ["Batch", "Hindsight", "MemoryFileError", "Prioritized", "ReplayMemory"]

@@ -1,8 +1,10 @@
 """What a memory returns."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
 
 from .nest import Nest, map_leaves
 
@@ -37,8 +39,26 @@ class Batch:
     def __len__(self) -> int:
         return len(self.key)
 
+    def __getitem__(self, rows: Any) -> "Batch":
+        """Some rows, chosen as in an array: `batch[:8]`, `batch[batch.reward > 0]`."""
+        return self.map(lambda array: array[rows])
+
+    @staticmethod
+    def join(batches: "Sequence[Batch]") -> "Batch":
+        """One batch with the rows of all, in order. They must have the same columns."""
+        kinds = [batch.map(kind_of_rows) for batch in batches]
+        if not kinds:
+            raise ValueError("there must be at least one batch to join")
+        for name in Batch.__slots__:
+            first, *others = (getattr(kind, name) for kind in kinds)
+            for other in others:
+                if other != first:
+                    raise ValueError(f"cannot join batches whose {name} is {first} and {other}")
+        columns = ([getattr(batch, name) for batch in batches] for name in Batch.__slots__)
+        return Batch(*[map_leaves(_joined, *column) for column in columns])
+
     def map(self, function: Callable[[Any], Any]) -> "Batch":
-        """A batch with `function` applied to every array, such as `lambda x: x[:8]`."""
+        """A batch with `function` applied to every array, such as `np.copy`."""
         return Batch(*[map_leaves(function, getattr(self, name)) for name in self.__slots__])
 
     def to(self, device: Any) -> "Batch":
@@ -46,3 +66,16 @@ class Batch:
         import torch
 
         return self.map(lambda array: torch.as_tensor(array, device=device))
+
+
+def kind_of_rows(array: Any) -> str:
+    """Such as "uint8[4, 84, 84]"."""
+    return f"{array.dtype}{list(array.shape[1:])}"
+
+
+def _joined(*arrays: Any) -> Any:
+    if isinstance(arrays[0], np.ndarray):
+        return np.concatenate(arrays)
+    import torch
+
+    return torch.cat(arrays)

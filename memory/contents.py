@@ -1,7 +1,7 @@
 """All that a memory holds, and the operations on it. `ReplayMemory` checks their arguments."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,6 +23,15 @@ Leaves = list[np.ndarray]
 Parts = tuple[Nest, Nest, Any, Any]
 # The reward, terminated and truncated.
 Outcome = tuple[Any, Any, Any]
+
+
+class Futures(NamedTuple):
+    """For some rows of a batch: each step of their windows, and a state that came later."""
+
+    rows: np.ndarray
+    steps: Batch  # One window after another.
+    mask: np.ndarray  # Of shape (rows, n_step): which steps each window has.
+    later_obs: Nest  # The `next_obs` of the row's first step, or of a later one in its episode.
 
 
 class Contents:
@@ -58,18 +67,24 @@ class Contents:
 
     @changes
     def add(
-        self, parts: Parts, next_obs: Nest, outcome: Outcome, stream: Hashable, stacked: bool
+        self,
+        parts: Parts,
+        next_obs: Nest,
+        outcome: Outcome,
+        stream: Hashable,
+        stacked: bool,
+        errors: np.ndarray | None,
     ) -> None:
         """Store one step."""
         history = None if stacked else self.history
         store = self.store or self._new_store(parts, next_obs, (), history)
         obs, following, payload = _checked(store, parts, next_obs, (), history)
-        if self.store and not history:
+        if self.store and not history and errors is None:
             store.write_one(obs + following + payload, outcome, stream)
             return
         columns: list[Any] = [[leaf[None] for leaf in part] for part in (obs, following, payload)]
         columns += [[value] for value in (*outcome, stream)]
-        self._insert(Steps(*columns), store, history)
+        self._insert(Steps(*columns), store, history, errors)
 
     @changes
     def add_batch(
@@ -79,13 +94,14 @@ class Contents:
         outcome: Outcome,
         streams: Sequence[Hashable],
         stacked: bool,
+        errors: np.ndarray | None,
     ) -> None:
         """Store a step for each of `streams`."""
         batch = (len(streams),)
         history = None if stacked else self.history
         store = self.store or self._new_store(parts, next_obs, batch, history)
         arrays = _checked(store, parts, next_obs, batch, history)
-        self._insert(Steps(*arrays, *outcome, streams), store, history)
+        self._insert(Steps(*arrays, *outcome, streams), store, history, errors)
 
     def _new_store(
         self, parts: Parts, next_obs: Nest, batch: Shape, history: History | None
@@ -97,17 +113,22 @@ class Contents:
             layout = layout.with_stacks_of(self.known_stack)
         return Store(layout, self.rows, self.compress)
 
-    def _insert(self, steps: Steps, store: Store, history: History | None) -> None:
+    def _insert(
+        self, steps: Steps, store: Store, history: History | None, errors: np.ndarray | None
+    ) -> None:
         hash(steps.streams[0])  # A stream that cannot be a key must fail before anything changes.
         if history and len(history.stacks) > 2 * self.rows.capacity + 1024:
             history.drop_streams_without_rows(store)
         insertion = Insertion(steps, store, history)
+        first_key = self.rows.next_key
 
         def insert() -> None:
             self.store = store
             insertion.run()
+            if errors is not None and self.priorities:
+                self.priorities.update(first_key + np.arange(len(errors)), errors)
 
-        self.guard.complete(insert, len(steps.streams) <= store.rows_at_once)
+        self.guard.complete(insert, errors is None and len(steps.streams) <= store.rows_at_once)
 
     @changes
     def end_episodes(self, streams: Sequence[Hashable]) -> None:
@@ -218,6 +239,23 @@ class Contents:
         slots = self.rows.sequences(starts, length)
         mask = slots != NONE
         return store.read(slots[mask], weight.repeat(mask.sum(axis=1)), 1, gamma), mask
+
+    @reads
+    def sample_futures(
+        self, n: int, beta: float | None, n_step: int, gamma: float, share: float
+    ) -> tuple[Batch, Futures]:
+        """Draw `n` windows, and look ahead from each with the chance `share`."""
+        store = self._filled_store()
+        slots, weight = self._draw(store, n, True, beta, n_step + 2)
+        chances, how_far = self.randomness.generator().random((2, len(slots)))
+        rows = np.flatnonzero(chances < share)
+        windows = self.rows.sequences(slots[rows], n_step)
+        mask = windows != NONE
+        steps = store.read(windows[mask], np.ones(mask.sum(), np.float32), 1, gamma)
+        later = self.rows.later(slots[rows], how_far[rows])
+        _, later_obs = store.frames.read(store.ids, later, later)
+        futures = Futures(rows, steps, mask, store.layout.obs.build(later_obs))
+        return store.read(slots, weight, n_step, gamma), futures
 
     def _draw(
         self, store: Store, n: int, replace: bool, beta: float | None, length: int

@@ -139,6 +139,12 @@ def load_minari(
     return memory
 
 
+def spaces_of(dataset: Any) -> tuple[gym.Space, gym.Space]:
+    """A dataset's observation space and action space."""
+    dataset = _open(dataset)
+    return dataset.observation_space, dataset.action_space
+
+
 def _parts(space: gym.Space) -> dict[Any, gym.Space] | None:
     """The parts of a Dict or a Tuple space, by key or position."""
     if isinstance(space, gym.spaces.Tuple):

@@ -12,7 +12,7 @@ from .atomic import replacing
 from .batch import Batch
 from .contents import Contents
 from .nest import Nest, leaves
-from .priorities import Prioritized
+from .priorities import LARGEST_ERROR, Prioritized
 from .rows import NONE, ROW
 from .stacking import History, check_stacking
 from .store import Store
@@ -119,12 +119,15 @@ class ReplayMemory:
         extras: Extras = None,
         next_extras: Extras = None,
         stacked: bool = False,
+        priority: Any = None,
     ) -> None:
         """Remember one step. Its arrays are copied, and a step that is refused changes nothing.
 
         It continues the episode of `stream`, unless that has ended or `obs` is not its last
         `next_obs`. `extras` are further columns, and `next_extras` those that describe
         `next_obs`. With `stacked`, a memory that has a `frame_stack` is given whole stacks.
+        `priority` is the step's error, as `update_priorities` takes it. By default the step gets
+        the largest priority so far.
         """
         if type(reward) not in PLAIN_NUMBERS or not abs(reward) <= checks.MAX_REWARD:
             reward = checks.rewards(reward, ())
@@ -132,7 +135,9 @@ class ReplayMemory:
             terminated = checks.flags("terminated", terminated, ())
             truncated = checks.flags("truncated", truncated, ())
         parts = (obs, action, extras, next_extras)
-        self._contents.add(parts, next_obs, (reward, terminated, truncated), stream, stacked)
+        outcome = (reward, terminated, truncated)
+        errors = None if priority is None else _errors(priority, ())[None]
+        self._contents.add(parts, next_obs, outcome, stream, stacked, errors)
 
     def add_batch(
         self,
@@ -148,6 +153,7 @@ class ReplayMemory:
         extras: Extras = None,
         next_extras: Extras = None,
         stacked: bool = False,
+        priority: Any = None,
     ) -> None:
         """Remember several steps, one per row of every array. If any is refused, all are.
 
@@ -163,9 +169,10 @@ class ReplayMemory:
             checks.flags("terminated", terminated, batch),
             checks.flags("truncated", truncated, batch),
         )
+        errors = None if priority is None else _errors(priority, batch)
         if streams:
             parts = (obs, action, extras, next_extras)
-            self._contents.add_batch(parts, next_obs, outcome, streams, stacked)
+            self._contents.add_batch(parts, next_obs, outcome, streams, stacked, errors)
 
     def end_episode(self, stream: Hashable = 0) -> None:
         """Cut the episode of `stream`: its next step starts a new one. No flag is changed."""
@@ -288,6 +295,13 @@ class ReplayMemory:
 
 def _from_bytes(cls: type[ReplayMemory], saved: bytes) -> ReplayMemory:
     return cls.load(io.BytesIO(saved))
+
+
+def _errors(priority: Any, batch: tuple[int, ...]) -> np.ndarray:
+    errors = checks.per_step("priority", priority, batch).astype(float)
+    if not (abs(errors) <= LARGEST_ERROR).all():
+        raise ValueError(f"priority must be finite, not {priority!r}. Nothing was stored.")
+    return errors
 
 
 def _first_leaf(obs: Nest) -> np.ndarray:

@@ -80,6 +80,12 @@ class Rows:
         _follow_links(self.table, first, slots)
         return slots
 
+    def later(self, first: np.ndarray, how_far: np.ndarray) -> np.ndarray:
+        """For each of `first`, the slot that share of the way through the rest of its episode."""
+        slots = first.copy()
+        _move_on(self.table, slots, how_far)
+        return slots
+
     def check(self) -> None:
         """Refuse rows from a file unless they could have been written here."""
         slots = self.all_slots()
@@ -153,3 +159,15 @@ def _follow_links(table: np.ndarray, first: np.ndarray, slots: np.ndarray) -> No
         for t in range(slots.shape[1]):
             slots[i, t] = slot
             slot = NONE if slot == NONE else _next_slot(table, slot)
+
+
+@kernel
+def _move_on(table: np.ndarray, slots: np.ndarray, how_far: np.ndarray) -> None:
+    for i in range(len(slots)):
+        remaining = 0
+        slot = slots[i]
+        while slot != NONE:
+            remaining += 1
+            slot = _next_slot(table, slot)
+        for _ in range(int(how_far[i] * remaining)):
+            slots[i] = _next_slot(table, slots[i])

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from relive.memory import Batch
+
 
 @dataclass
 class Row:
@@ -104,7 +106,12 @@ def assert_same(memory, naive):
     by_key = dict(zip(everything.key.tolist(), naive.rows, strict=True))
     distinct = memory.sample(len(memory), replace=False)
     assert sorted(distinct.key) == sorted(by_key)
-    for batch in (everything, memory.sample(3), distinct):
+    for batch in (
+        everything,
+        memory.sample(3),
+        distinct,
+        Batch.join([distinct[::-2], everything[[0]]]),
+    ):
         for i, key in enumerate(batch.key.tolist()):
             assert_row(batch, i, naive.expected(by_key[key], naive.n_step))
     sequences = memory.sample_sequences(2, 4)

@@ -1,6 +1,7 @@
 """What is stored of a step besides its observations: the hook, and columns taken from `info`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -43,6 +44,24 @@ class Recording:
             raise ValueError(f"{sorted(both)} cannot be in both info_keys and state_keys")
         self.has_columns = bool(self.info_keys or self.state_keys)
         self.reads_info = self.has_columns or hook is not None
+
+    def read_extras(self, extras: Any, batch: tuple[int, ...]) -> Info:
+        """A copy of the columns that a caller gave with an action, with `batch` as leading axes."""
+        if not isinstance(extras, Mapping):
+            raise TypeError(f"extras must be a dict of columns, not a {type(extras).__name__}")
+        if taken := sorted(extras.keys() & {*self.info_keys, *self.state_keys}):
+            raise ValueError(f"{taken} already come from the env's info. Rename them in extras.")
+
+        def read(name: str, value: Any) -> np.ndarray:
+            array = np.array(checks.as_array(value, f"extras[{name!r}]"))
+            if array.shape[: len(batch)] != batch:
+                raise ValueError(
+                    f"extras[{name!r}] has shape {array.shape}. Give it a leading axis with an "
+                    f"entry for each of {batch[0]} envs."
+                )
+            return array
+
+        return {name: map_leaves(partial(read, name), value) for name, value in extras.items()}
 
     def stored(self, step: Step, real: np.ndarray | None = None) -> tuple[Step, Info, Info]:
         """The step to store, its extras and its next_extras. `real` marks a vector's true steps."""

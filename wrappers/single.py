@@ -61,19 +61,27 @@ class Capture(BaseCapture, gym.Wrapper):
     def _shown(self, obs: Any) -> Any:
         return for_caller(self._obs) if self._stacker.depth or self._frames.converted else obs
 
-    def step(self, action: Any) -> tuple[Any, Any, bool, bool, Info]:
-        """Step the env, and remember the transition."""
+    def step(self, action: Any, *, extras: Any = None) -> tuple[Any, Any, bool, bool, Info]:
+        """Step the env, and remember the transition with any further columns in `extras`."""
         before = self._obs
         if before is None or (self._ended and not self._autoresets):
             raise gym.error.ResetNeeded(NEEDS_A_RESET)
         taken = self._actions.read(action)
+        own = None if extras is None else self._what.read_extras(extras, ())
         call = partial(self.env.step, action)
         if self._ended:
             return self._call_env(before, call, self._after_reset)
-        return self._call_env(before, call, partial(self._after_step, before, self._info, taken))
+        finish = partial(self._after_step, before, self._info, taken, own)
+        return self._call_env(before, call, finish)
 
     def _after_step(
-        self, before: Nest, previous_info: Info, taken: Nest, answer: tuple, is_stored: bool
+        self,
+        before: Nest,
+        previous_info: Info,
+        taken: Nest,
+        own: Info | None,
+        answer: tuple,
+        is_stored: bool,
     ) -> tuple:
         obs, reward, terminated, truncated, info = answer
         after = self._stacker.push(before, self._frames.read(obs))
@@ -86,6 +94,8 @@ class Capture(BaseCapture, gym.Wrapper):
                 self._info = snapshot(info)
                 step, extras, next_extras = self._what.stored(Step(*outcome, info, previous_info))
                 outcome = step[:3]
+            if own:
+                extras = (extras or {}) | own
             if not self.recording:
                 self.memory.end_episode(stream)
             elif not is_stored:

@@ -120,8 +120,11 @@ class VectorCapture(BaseCapture, VectorWrapper):
     def _shown(self, obs: Any) -> Any:
         return for_caller(self._obs) if self._stacker.depth or self._frames.converted else obs
 
-    def step(self, actions: Any) -> tuple[Any, Any, Any, Any, Info]:
-        """Step every env, and remember the transitions of those that did not just reset."""
+    def step(self, actions: Any, *, extras: Any = None) -> tuple[Any, Any, Any, Any, Info]:
+        """Step every env, and remember the transitions of those that did not just reset.
+
+        `extras` are further columns to store, each with an entry for every env.
+        """
         before = self._obs
         waiting = self._ended if True in self._ended.tolist() else None
         if before is None:
@@ -132,7 +135,8 @@ class VectorCapture(BaseCapture, VectorWrapper):
                 "Call env.reset(options={'reset_mask': terminated | truncated}) before step."
             )
         taken = self._actions.read(actions)
-        finish = partial(self._after_step, before, self._info, waiting, taken)
+        own = None if extras is None else self._what.read_extras(extras, (self.num_envs,))
+        finish = partial(self._after_step, before, self._info, waiting, taken, own)
         return self._call_env(before, partial(self.env.step, actions), finish)
 
     def _after_step(
@@ -141,6 +145,7 @@ class VectorCapture(BaseCapture, VectorWrapper):
         previous_info: Info,
         waiting: np.ndarray | None,
         taken: Nest,
+        own: Info | None,
         answer: tuple,
         is_stored: bool,
     ) -> tuple:
@@ -168,7 +173,8 @@ class VectorCapture(BaseCapture, VectorWrapper):
             if not self.recording:
                 self._cut(np.ones_like(ended))
             elif not is_stored:
-                self._remember(before, taken, after, step, None if waiting is None else ~waiting)
+                real = None if waiting is None else ~waiting
+                self._remember(before, taken, own, after, step, real)
         except Exception:
             self._cut(np.ones_like(ended))  # No n-step window may jump over the missing step.
             self._obs = now
@@ -197,7 +203,13 @@ class VectorCapture(BaseCapture, VectorWrapper):
         return info | {"final_obs": finals, "_final_obs": ended.copy()}
 
     def _remember(
-        self, obs: Nest, actions: Nest, next_obs: Nest, step: Step, real: np.ndarray | None
+        self,
+        obs: Nest,
+        actions: Nest,
+        own: Info | None,
+        next_obs: Nest,
+        step: Step,
+        real: np.ndarray | None,
     ) -> None:
         """Store the steps of the envs in `real`, or of all."""
         streams = self._streams
@@ -207,6 +219,8 @@ class VectorCapture(BaseCapture, VectorWrapper):
         if self._what.reads_info:
             rows = np.ones(self.num_envs, bool) if real is None else real
             step, extras, next_extras = self._what.stored(step, rows)
+        if own:
+            extras = (extras or {}) | (own if real is None else take(own, real))
         parts = obs, actions, step.reward, next_obs, step.terminated, step.truncated
         if real is not None:
             parts = take(parts, real)

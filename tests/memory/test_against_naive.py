@@ -64,6 +64,17 @@ def meddle(memory, naive, rng, late):
             naive.largest = max(naive.largest, row.priority)
 
 
+def priorities_for(count, naive, rng):
+    """Now and then, errors for the newest rows. A `count` of None is one row."""
+    if rng.random() < 0.6:
+        return None
+    errors = rng.integers(-7, 8, count)
+    for row, error in zip(naive.rows[::-1], np.ravel(errors)[::-1], strict=False):
+        row.priority = abs(error) + 0.5
+        naive.largest = max(naive.largest, row.priority)
+    return errors
+
+
 def reloaded(memory):
     file = io.BytesIO()
     memory.save(file)
@@ -82,6 +93,7 @@ class Reference(gym.Wrapper):
     def __init__(self, env, naive, depth, padding):
         super().__init__(env)
         self.naive, self.depth, self.padding = naive, depth, padding
+        self.knew = None
 
     def view(self):
         return stacked(self.frames[-self.depth :]) if self.depth else self.frames[-1]
@@ -98,7 +110,7 @@ class Reference(gym.Wrapper):
         self.frames.append(obs)
         self.naive.add(
             self, before, np.int64(action), reward, self.view(), terminated, truncated,
-            extras={"note": self.info["note"], "state": state},
+            extras={"note": self.info["note"], "state": state, "knew": self.knew},
             next_extras={"state": self.info["state"]},
         )  # fmt: skip
         return obs, reward, terminated, truncated, self.info
@@ -142,7 +154,10 @@ class Driver:
 
     def move(self, rng):
         actions = rng.integers(3, size=self.count or None)
-        obs, _, terminated, truncated, _ = self.env.step(actions)
+        knew = {"hidden": rng.random((self.count, 2) if self.count else 2)}
+        for i, reference in enumerate(self.references[: self.count or 1]):
+            reference.knew = at(knew, i) if self.count else knew
+        obs, _, terminated, truncated, _ = self.env.step(actions, extras={"knew": knew})
         wanted = (rng.random(self.count or None) < 0.07) | (self.by_hand & (terminated | truncated))
         if np.any(wanted):
             obs, _ = self.env.reset(options={"reset_mask": wanted} if self.count else None)
@@ -210,10 +225,15 @@ def test_steps_added_by_hand(options, space, depth, padding, action, seed):
         hand, chance = hands[rng.choice(3, p=[0.7, 0.25, 0.05])], rng.random()
         if chance < 0.5:
             *parts, extras = hand.step(naive, action)
-            memory.add(*parts, stream=hand, extras=extras)
+            memory.add(
+                *parts, stream=hand, extras=extras, priority=priorities_for(None, naive, rng)
+            )
         elif chance < 0.7:
             *parts, extras = stacked([hand.step(naive, action) for _ in range(rng.integers(1, 7))])
-            memory.add_batch(*parts, rows="consecutive", stream=hand, extras=extras)
+            priority = priorities_for(len(parts[2]), naive, rng)
+            memory.add_batch(
+                *parts, rows="consecutive", stream=hand, extras=extras, priority=priority
+            )
         elif chance < 0.9:
             *parts, extras = stacked([each.step(naive, action) for each in hands])
             memory.add_batch(*parts, rows="parallel", stream=hands, extras=extras)

@@ -170,6 +170,7 @@ CALLS = [
     ("add", empty, add_one),
     ("add", full, add_one),
     ("add", plain, add_one),
+    ("add", full, lambda memory: memory.add(PICTURES[6], None, 7.0, PICTURES[6], priority=9)),
     ("add_batch", full, add_many),
     ("end_episode", full, lambda memory: memory.end_episode(1)),
     ("forget_last", full, lambda memory: memory.forget_last(1)),
