@@ -7,11 +7,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..memory import Batch
+from .devices import on_device
 from .dqn import DQN
 from .model_file import require_fit
 from .networks.encoders import Custom
 from .rules import Categorical, Mean, Quantile, Rule
-from .rules.q_function import HandOut
+from .rules.q_function import HandOut, QFunction
 
 
 def describe_path(agent: DQN) -> str:
@@ -68,6 +70,14 @@ def sharing_target_passes(agent: DQN, hand_out: HandOut) -> Iterator[None]:
         yield
     finally:
         agent._hand_out = None
+
+
+@torch.no_grad()
+def loss_on(agent: DQN, batch: Batch) -> float:
+    """The rule's mean loss, with no noise and no update."""
+    transitions = on_device(agent._inputs.transitions(batch), agent.device)
+    online, target = (QFunction(net, None, None, False) for net in (agent.online, agent.target))
+    return agent.rule.loss(online, target, transitions)[0].mean().item()
 
 
 def state_dict(agent: DQN) -> dict[str, Any]:

@@ -8,6 +8,15 @@ from typing import Any, Literal
 from .values import LARGEST, ConfigError, Settings, incidental, setting
 
 TINY = 1e-30
+# What an offline run has in place of the settings that are about acting.
+NEVER_ACTING = {
+    "num_envs": 1,
+    "overlap": False,
+    "learning_starts": 0,
+    "updates_per_burst": 1,
+    "demonstration_share": 0.0,
+    "validate_above": -LARGEST,
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,6 +92,12 @@ class MemoryConfig(Settings):
     preload: str = setting(
         "", "a saved memory, a run's folder or a Minari dataset to start with", names="file"
     )
+    offline: bool = setting(False, "learn from preload alone; steps then counts updates")
+    demonstration_share: float = setting(
+        0.0, "keep the preloaded rows for good, as this share of each batch", 0, 1
+    )
+    hindsight: bool = setting(False, "relabel goals with ones that the episode went on to achieve")
+    hindsight_share: float = setting(0.8, "the chance that a sampled row is relabelled", 0, 1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -125,6 +140,8 @@ class AgentConfig(Settings):
         "huber", "of the mean return; clipped limits weight times error to 1, as dqn_zoo does"
     )
     huber_threshold: float = setting(1.0, "where Huber and quantile losses turn linear")
+    conservative: float = setting(0.0, "weight of CQL's penalty on actions that the data lacks")
+    cloning: bool = setting(False, "learn to repeat the stored actions, and no values")
     optimizer: Literal["adam", "rmsprop", "torch-rmsprop"] = setting(
         "adam", "RMSprop is centred, with eps inside the root; torch-rmsprop has it outside"
     )
@@ -156,6 +173,8 @@ class AgentConfig(Settings):
         super().__post_init__()
         if self.value_min >= self.value_max:
             raise ConfigError(f"value_min must be below value_max, which is {self.value_max}")
+        if self.cloning and self.distribution != "none":
+            raise ConfigError("cloning learns no values: set distribution to 'none'")
         if self.huber_threshold == 0 and self.distribution == "none" and self.loss != "squared":
             raise ConfigError("huber_threshold must be above 0, unless distribution is quantile")
 
@@ -217,9 +236,40 @@ class Config(EvalConfig, AgentConfig, ScheduleConfig, MemoryConfig, EnvConfig, R
             raise ConfigError("stop_early keeps the best agent in validation: set score to 'best'")
         if self.learning_rate_end and not self.learning_rate_steps:
             raise ConfigError("learning_rate_end needs learning_rate_steps, the step to reach it")
+        if self.offline:
+            self._require_fit_for_offline()
+        if self.hindsight and self.frame_stack > 1:
+            raise ConfigError("hindsight cannot relabel a stack of goals: set frame_stack to 1")
+        if self.demonstration_share and not self.preload:
+            raise ConfigError("demonstration_share needs preload, which names the demonstrations")
+        if self.demonstration_share and not 0 < self.demonstrations_in_a_batch < self.batch_size:
+            raise ConfigError(
+                f"demonstration_share must leave rows of both kinds in a batch of {self.batch_size}"
+            )
         _require_names("each of wrappers", self.wrappers)
         _require_names("each of callbacks", self.callbacks)
         _require_names("rule", [self.rule])
+
+    def _require_fit_for_offline(self) -> None:
+        if not self.preload:
+            raise ConfigError("offline needs preload, which names the data to learn from")
+        for key, value in NEVER_ACTING.items():
+            if getattr(self, key) != value:
+                raise ConfigError(f"an offline run never acts, so leave {key} at {value!r}")
+        if self.score == "training":
+            raise ConfigError("an offline run has no training return: set score to 'last'")
+        if not self.has_an_env and (self.validate_every or self.eval_episodes or self.hindsight):
+            raise ConfigError("validation, evaluation and hindsight need an env: give one as env")
+
+    @property
+    def has_an_env(self) -> bool:
+        """Only an offline run can do without one."""
+        return bool(self.env or self.eval_env)
+
+    @property
+    def demonstrations_in_a_batch(self) -> int:
+        """`demonstration_share`, in rows."""
+        return round(self.demonstration_share * self.batch_size)
 
 
 def _require_names(what: str, entries: Iterable[Any]) -> None:

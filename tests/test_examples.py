@@ -17,6 +17,7 @@ from envs import Bandit
 from gymnasium.spaces import Discrete
 from helpers import QUICK, ROOT, metrics, weights
 
+from relive.memory import ReplayMemory
 from relive.training import train
 
 EXAMPLES = ROOT / "examples"
@@ -33,6 +34,13 @@ def test_own_loop():
 def test_continuous_actions():
     done = run("continuous_actions.py")
     assert (len(done["memory"]), done["batch"].action.shape) == (4 * 249, (64, 1))
+
+
+def test_demonstrations():
+    example = run("demonstrations.py")
+    example["demonstrate"]("shown.relive")
+    assert ReplayMemory.load("shown.relive").transitions().terminated.sum() == 10
+    assert len(example["learn"]("shown.relive", **QUICK).memory) == 400
 
 
 def test_two_memories():
@@ -68,7 +76,8 @@ def test_priorities_help_more_the_longer_the_cliffwalk():
 
 
 @pytest.mark.parametrize(
-    "name", ["memory.replay", "wrappers.entry", "configs.files", "configs.protocols"]
+    "name",
+    ["memory.replay", "memory.hindsight", "wrappers.entry", "configs.files", "configs.protocols"],
 )
 def test_docstrings(name):
     failed, attempted = doctest.testmod(importlib.import_module(f"relive.{name}"))

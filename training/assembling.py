@@ -4,6 +4,7 @@ import dataclasses
 import warnings
 import weakref
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
@@ -14,9 +15,10 @@ from ..agents import DQN, Rule, model_file
 from ..agents.networks.encoders import Custom, has_picture
 from ..configs import Config
 from ..memory import Prioritized, ReplayMemory
-from . import env_setup, importing, naming
+from . import env_setup, importing, logged_env, naming
 from .callbacks import Callback
 from .envs import building, sharing
+from .envs.goals import goal_functions
 from .envs.player import first_seeds
 from .envs.recipe import Recipe
 from .envs.replaying import ReplayablePlayer
@@ -24,12 +26,14 @@ from .errors import RunError
 from .evaluation import Examiner, scored_config
 from .importing import NAMELESS
 from .loop import Loop
+from .offline import Offline
 from .overlap import Overlap
 from .preloading import preload
 from .process import torch_settings, usable_cores
-from .randomness import AGENT, ENVS, EVALUATION, MEMORY, generator, seed_of
+from .randomness import AGENT, DEMONSTRATIONS, ENVS, EVALUATION, MEMORY, generator, seed_of
 from .run import Run
 from .runs import models
+from .sources import HindsightSource, MemorySource, WithDemonstrations
 
 MOST_THREADS = 8  # A batch of 32 images has no work for more.
 _trained = weakref.WeakValueDictionary[int, torch.Tensor]()  # Users' parameters, by their ids.
@@ -46,14 +50,14 @@ class Given:
     callbacks: list[Any] | None = None
 
 
-def new_memory(config: Config) -> ReplayMemory:
+def new_memory(config: Config, stream: int = MEMORY) -> ReplayMemory:
     """The empty memory of a run."""
     return ReplayMemory(
         config.capacity,
         n_step=config.n_step,
         gamma=config.gamma,
         prioritized=config.prioritized and Prioritized(config.alpha, config.beta),
-        seed=seed_of(config, MEMORY),
+        seed=seed_of(config, stream),
     )
 
 
@@ -79,12 +83,26 @@ def new_run(config: Config, given: Given, memory: ReplayMemory, stack: ExitStack
     config = dataclasses.replace(config, threads=threads)
     stack.enter_context(torch_settings(max(1, threads // sides), config.seed))
     run = Run(config, agent, memory, ReplayablePlayer(env, rng, config.mask_key))
-    run.loop = Overlap(run) if config.overlap else Loop(run)
+    run.source = _new_source(run, recipe, stack)
+    run.loop = (Offline if config.offline else Overlap if config.overlap else Loop)(run)
     stack.callback(run.loop.close)
     return run
 
 
+def _new_source(run: Run, recipe: Recipe, stack: ExitStack) -> MemorySource:
+    config = run.config
+    make: Any = partial(MemorySource, config=config)
+    if config.hindsight:
+        functions = goal_functions(run.player.env, recipe, stack)
+        make = partial(HindsightSource, config=config, functions=functions)
+    if config.demonstration_share:
+        return WithDemonstrations(run.memory, new_memory(config, DEMONSTRATIONS), config, make)
+    return make(run.memory)
+
+
 def _training_recipe(config: Config, given: Given) -> Recipe:
+    if config.offline and not config.env:
+        return Recipe(config, logged_env.stand_in(config))
     needs_copies = config.num_envs > 1 or config.async_envs
     if isinstance(given.env, gym.Env) and needs_copies:
         return Recipe(config, sharing.copier(given.env))
@@ -112,7 +130,8 @@ def start(run: Run) -> None:
         _initialize_from(run, config.init_from)
     run.player.start()
     if config.preload:
-        preload(run.player.env, config)
+        source = run.source.shown if isinstance(run.source, WithDemonstrations) else run.source
+        preload(source.memory, run.player.env, config)
 
 
 def _initialize_from(run: Run, source: str) -> None:
@@ -170,6 +189,8 @@ def users_callbacks(config: Config, given: Given) -> list[Callback]:
 def new_examiner(run: Run, given: Given) -> Examiner:
     """Whatever would keep the run from being scored is found here, before any training."""
     config = scored_config(run.config)
+    if not config.has_an_env:
+        return Examiner(Recipe(config))  # It will be asked for no episode.
     if config.eval_env:
         recipe = Recipe(config, given.eval_env)
     else:

@@ -40,7 +40,7 @@ class Display:
     def is_due(self) -> bool:
         return not self._quiet and time.monotonic() >= self._next
 
-    def show_training(self, step: int, epsilon: float) -> None:
+    def show_training(self, step: int, epsilon: float | None) -> None:
         now, (then, earlier_step) = time.monotonic(), self._history[0 if self._bar else -1]
         self._history.append((now, step))
         speed = (step - earlier_step) / max(now - then, 1e-9)
@@ -48,7 +48,8 @@ class Display:
             datetime.timedelta(seconds=round(max(0, self._total - step) / speed)) if speed else "?"
         )
         recent = f"{statistics.fmean(self._returns):.4g}" if self._returns else "-"
-        self.show(step, f"return {recent}  epsilon {epsilon:.2f}  {speed:,.0f}/s  {left} left")
+        acting = "" if epsilon is None else f"return {recent}  epsilon {epsilon:.2f}  "
+        self.show(step, f"{acting}{speed:,.0f}/s  {left} left")
 
     def show(self, step: int, text: str) -> None:
         self._next = time.monotonic() + self._period

@@ -47,6 +47,9 @@ def summarize(
         "eval_epsilon": config.eval_epsilon,
         "eval_info": info_means(episodes, config.log_info),
         "eval_returns": returns,
+        "held_out_loss": next(
+            (m["held_out_loss"] for m in metrics[::-1] if "held_out_loss" in m), None
+        ),
         "mean_max_q": run.mean_max_q(),
         "memory_bytes": run.memory.nbytes,
         "device": str(run.agent.device),
@@ -64,7 +67,7 @@ def warn_of_gaps(run: Run, figures: dict[str, Any], episodes: list[Episode]) -> 
             f"every update_every, {config.update_every:,}. Lower those, or raise steps.",
             stacklevel=1,
         )
-    if not figures["episodes"]:
+    if not (figures["episodes"] or config.offline):
         warnings.warn(
             f"No episode ended in {run.player.clock:,} steps of each env, so there is no training "
             "return. Train for longer, or set max_episode_steps.",

@@ -4,7 +4,7 @@ import numpy as np
 
 from ..configs import Config
 
-ENVS, MEMORY, AGENT, VALIDATION, EVALUATION, CALLBACKS, ACTING = range(7)
+ENVS, MEMORY, AGENT, VALIDATION, EVALUATION, CALLBACKS, ACTING, DEMONSTRATIONS = range(8)
 
 
 def generator(config: Config, *stream: int) -> np.random.Generator:

@@ -14,6 +14,7 @@ from .callbacks.base import Callback, hooks_of
 from .callbacks.checkpoints import Checkpoints
 from .callbacks.crowding import AllThreads, Crowding
 from .callbacks.fresh_statistics import FreshStatistics
+from .callbacks.held_out import HeldOut
 from .callbacks.learning_rate import LearningRate
 from .callbacks.metrics import Metrics
 from .callbacks.progress import Progress
@@ -51,6 +52,7 @@ class Session:
             *([LearningRate()] if run.config.learning_rate_steps else []),
             *([FreshStatistics()] if run.player.statistics else []),
             *writers,
+            *([] if run.config.has_an_env else [HeldOut()]),
             Status(),
             theirs,
             self._validation,

@@ -18,6 +18,7 @@ def state_of(run: Run) -> dict[str, Any]:
         "counters": vars(run.counters) | {"loss_sum": float(run.counters.loss_sum)},
         "agent": inside.state_dict(run.agent),
         "torch": {"cpu": torch.get_rng_state(), "cuda": on_gpu},  # For dropout and the like.
+        "source": run.source.state_dict(),
         "loop": run.loop.state_dict(),
         "player": run.player.state_dict(),
         "callbacks": {type(callback).__name__: callback.state_dict() for callback in run.callbacks},
@@ -31,6 +32,7 @@ def restore(run: Run, saved: checkpoint.Checkpoint) -> None:
         run.clock_zero -= state["seconds"]
         run.counters = Counters(**state["counters"])
         inside.load_state_dict(run.agent, state["agent"])
+        run.source.load_state_dict(state["source"])
         run.loop.load_state_dict(state["loop"])
     for callback in run.callbacks:
         if type(callback).__name__ in state["callbacks"]:

@@ -32,7 +32,7 @@ PROVED_SOURCES = {
     "optimizers.py": 0x91934C3B,
     "rules/bootstrap.py": 0x5C953C29,
     "rules/mean.py": 0x1C96BC54,
-    "rules/q_function.py": 0xC3A11D13,
+    "rules/q_function.py": 0x21B368C5,
 }
 
 

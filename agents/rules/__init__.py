@@ -3,6 +3,8 @@
 from ...configs import AgentConfig
 from .base import Rule
 from .categorical import Categorical
+from .cloning import Cloning
+from .conservative import Conservative
 from .mean import Mean
 from .quantile import Quantile
 
@@ -11,6 +13,13 @@ __all__ = ["Rule"]
 
 def built_in_rule(config: AgentConfig) -> Rule:
     """The rule that the settings ask for."""
+    if config.cloning:
+        return Cloning()
+    rule = _rule_for_the_head(config)
+    return Conservative(rule, config.conservative) if config.conservative else rule
+
+
+def _rule_for_the_head(config: AgentConfig) -> Rule:
     if config.distribution == "categorical":
         return Categorical(config.double)
     if config.distribution == "quantile":

@@ -44,6 +44,12 @@ class QFunction:
         with torch.no_grad():
             return self.network(obs, self._noise)
 
+    def keep(self, obs: Nest) -> Tensor:
+        """`outputs(obs)`, which later calls with the same `obs` get without another pass."""
+        outputs = self.outputs(obs)
+        self._ahead = obs, lambda: outputs
+        return outputs
+
     def look_ahead(self, obs: Nest, hand_out: HandOut) -> None:
         """Let another thread start on `outputs(obs)`."""
         plain = copy.copy(self)

@@ -37,7 +37,7 @@ class Metrics(Callback):
         counters.loss_count = 0
         line = {
             "updates": counters.updates,
-            "epsilon": epsilon,
+            "epsilon": None if run.config.offline else epsilon,
             "loss": loss,
             "mean_max_q": run.mean_max_q(),
             "seconds": round(run.seconds, 3),

@@ -29,7 +29,8 @@ class Progress(Callback):
 
     def on_step(self, run: Run) -> None:
         if self._display.is_due or run.is_over:
-            self._display.show_training(run.step, schedules.epsilon(run.config, run.step))
+            epsilon = None if run.config.offline else schedules.epsilon(run.config, run.step)
+            self._display.show_training(run.step, epsilon)
 
     def while_playing(self, run: Run, finished: int) -> None:
         """Show that an evaluation is under way."""
@@ -57,8 +58,9 @@ def _introduction(run: Run) -> list[str]:
     config = run.config
     weights = sum(parameter.numel() for parameter in run.agent.online.parameters())
     start = f"Resuming at step {run.step:,}" if run.step else "Training"
+    source = f"offline from {len(run.memory):,} transitions" if config.offline else config.env
     lines = [
-        f"{start} in {run.folder}: {config.env}, seed {config.seed}, {weights:,} weights, "
+        f"{start} in {run.folder}: {source}, seed {config.seed}, {weights:,} weights, "
         f"envs {config.num_envs}, device {run.agent.device}, threads {config.threads}"
     ]
     if run.player.is_atari:

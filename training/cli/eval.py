@@ -85,6 +85,8 @@ def _examiner(source: Path, agent: Any, settings: dict[str, Any]) -> Any:
         )
     if "eval_env" in settings:
         settings = {"eval_env_kwargs": {}} | settings
+    if not (folder.read_config(path).has_an_env or "eval_env" in settings):
+        raise RunError("this run learned offline, without an env. Name one with --env.")
     config = scored_config(folder.read_config(path, **settings))
     if config.env == NAMELESS:
         raise RunError("this run's env came from Python. Name it with --env file.py:callable.")

@@ -105,6 +105,7 @@ def _state_of_version_1(head: dict[str, Any], archive: zipfile.ZipFile) -> dict[
             "generator": head["agent_generator"],
         },
         "torch": {"cpu": tensors["torch_generator"], "cuda": tensors.get("cuda_generator")},
+        "source": {},
         "loop": {},
         "player": head["player"] | {"statistics": None, "may_swallow_fire": True},
         "callbacks": {"Metrics": {"bytes": head["metrics_bytes"]}, "Validation": validation},

@@ -33,7 +33,9 @@ def slug(text: str) -> str:
 
 def new_folder(config: Config) -> Path:
     """Make a folder under runs/ that no other run has."""
-    name = f"{slug(config.env.rpartition(':')[2].removeprefix('ALE/'))}-seed{config.seed}"
+    name = (
+        f"{slug(config.env.rpartition(':')[2].removeprefix('ALE/') or 'offline')}-seed{config.seed}"
+    )
     for number in itertools.count(1):
         folder = Path("runs", name if number == 1 else f"{name}-{number}")
         try:

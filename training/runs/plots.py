@@ -57,9 +57,9 @@ def plot_runs(runs: list[Path], out: Path) -> None:
     for name, axes in grid.items():
         style(axes, PANELS[name])
         if not axes.lines:
-            axes.text(0.5, 0.5, "no data yet", transform=axes.transAxes, ha="center", color="grey")
-    if grid["episode_return"].get_legend_handles_labels()[0]:
-        grid["episode_return"].legend(fontsize=7, frameon=False)
+            axes.text(0.5, 0.5, "no data", transform=axes.transAxes, ha="center", color="grey")
+        if axes.get_legend_handles_labels()[0]:
+            axes.legend(fontsize=7, frameon=False)
     figure.suptitle(as_text(", ".join(envs)), fontsize=12)
     figure.supxlabel("steps", fontsize=9)
     with replacing(out) as file:
@@ -80,6 +80,9 @@ def _draw(grid: dict[str, Any], metrics: list[dict[str, Any]], color: str, label
                 as_text(label or f"mean of {window} episodes"),
             )
         axes.plot(steps, values, **line)
+    steps, values = series(metrics, "held_out_loss")
+    if len(steps):
+        grid["loss"].plot(steps, values, "--", color=color, label="" if label else "held out")
     steps, values = series(metrics, "validation_return")
     if len(steps):
         grid["episode_return"].plot(

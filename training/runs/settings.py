@@ -16,7 +16,7 @@ from ...configs.files import (
     read_toml,
     users_settings,
 )
-from ...configs.schema import FIELDS, settings_that
+from ...configs.schema import FIELDS, NEVER_ACTING, settings_that
 from ..envs.finding import is_atari
 from ..importing import NAMELESS
 from .folder import read_config, read_summary, was_solved
@@ -33,8 +33,12 @@ def preset_for(env: str) -> str:
 
 def for_new_run(source: str | os.PathLike[str] | None, settings: dict[str, Any]) -> Config:
     """Unless a preset is named or extended, the env picks one to fill in the other settings."""
-    values = (read(source) if source else {}) | anchored(users_settings(settings), Path())
-    if not (source and _builds_on_a_preset(find(source))):
+    given = anchored(users_settings(settings), Path())
+    values = (read(source) if source else {}) | given
+    has_preset = bool(source and _builds_on_a_preset(find(source)))
+    if values.get("offline"):
+        return build(source, _for_offline(values, has_preset) | given)
+    if not has_preset:
         picked = read(preset_for(values.get("env", Config.env)))
         if source:  # The file may be an earlier run's, which acted and learned in turn.
             picked.pop("overlap", None)
@@ -43,6 +47,16 @@ def for_new_run(source: str | os.PathLike[str] | None, settings: dict[str, Any])
     if values.get("network") and not ("overlap" in settings or _asks_for_overlap(source)):
         values.pop("overlap", None)
     return build(source, values)
+
+
+def _for_offline(values: dict[str, Any], has_preset: bool) -> dict[str, Any]:
+    """An offline run has no env by default, and takes nothing about acting from its preset."""
+    values = {"env": ""} | values
+    if not has_preset:
+        values = (read("atari") if is_atari(values["env"]) else {}) | read("cql") | values
+    if not (values["env"] or values.get("eval_env")):
+        values |= {"score": "last", "validate_every": 0, "eval_episodes": 0}
+    return values | NEVER_ACTING
 
 
 def _asks_for_overlap(source: Any, folder: Path = Path()) -> bool:

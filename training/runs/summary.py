@@ -34,6 +34,8 @@ def in_words(summary: dict[str, Any]) -> str:
         lines.append("A callback ended the run early.")
     if summary["score_kind"] == "training" and summary["score"] is not None:
         lines.append(f"Score: {summary['score']:.6g}, the training return.")
+    if summary["held_out_loss"] is not None:
+        lines.append(f"The loss on held-out episodes is {summary['held_out_loss']:.4g}.")
     if summary["eval_episodes"]:
         best = f"The best agent in validation, from step {summary['model_step']:,},"
         where = f" of {summary['eval_env']}" if summary["eval_env"] != summary["env"] else ""

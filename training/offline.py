@@ -1,0 +1,18 @@
+"""A loop that only learns, from the transitions that the memory started with."""
+
+from .envs.player import Episode
+from .loop import Loop
+
+
+class Offline(Loop):
+    """Each of its steps is one update."""
+
+    def take_step(self) -> list[Episode]:
+        """Make one update. No env is stepped, so no episode ends."""
+        run = self.run
+        run.counters.step += 1
+        if run.step % run.config.target_every == 0:
+            run.agent.update_target()
+            run.counters.target_updates += 1
+        self.learn(1)
+        return []
