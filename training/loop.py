@@ -5,7 +5,6 @@ from typing import Any
 from . import schedules
 from .envs.player import Episode
 from .run import Run
-from .schedules import times_due
 
 
 class Loop:
@@ -35,12 +34,16 @@ class Loop:
         episodes = run.player.step(actions)  # The env's wrapper puts the transitions in the memory.
         run.counters.step = after
 
-        for _ in range(times_due(config.target_every, before, after)):
-            run.agent.update_target()
-            run.counters.target_updates += 1
-
+        self.update_target(after)
         self.learn(schedules.updates_due(config, before, after))
         return episodes
+
+    def update_target(self, step: int) -> None:
+        """Make the updates of the target network that have fallen due by that step."""
+        run = self.run
+        while run.counters.target_updates < step // run.config.target_every:
+            run.agent.update_target()
+            run.counters.target_updates += 1
 
     def learn(self, updates: int) -> None:
         """Make that many updates, drawing as many of their batches at once as the source allows."""

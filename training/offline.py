@@ -11,8 +11,6 @@ class Offline(Loop):
         """Make one update. No env is stepped, so no episode ends."""
         run = self.run
         run.counters.step += 1
-        if run.step % run.config.target_every == 0:
-            run.agent.update_target()
-            run.counters.target_updates += 1
+        self.update_target(run.step)
         self.learn(1)
         return []

@@ -46,7 +46,7 @@ class Overlap(Loop):
             self.has_failed_cleanly = True
             raise self._error
         if not self._waiting:
-            self._update_target(self.run.step)
+            self.update_target(self.run.step)
 
     def take_step(self) -> list[Episode]:
         """Step every copy of the env once, and sample any burst that falls due."""
@@ -107,20 +107,14 @@ class Overlap(Loop):
 
     def _hand_over(self, burst: Burst) -> None:
         self._actor.refresh()
-        self._update_target(burst.step)
+        # No update lies between two bursts, so the target could wait until now.
+        self.update_target(burst.step)
         burst.learning_rate = self.run.agent.learning_rate
         self._learner.begin(burst)
         self._learner.lend_a_hand()
         for keys, errors in self._unreported:
             self.run.source.report(keys, errors)
         self._unreported = []
-
-    def _update_target(self, step: int) -> None:
-        """No update lies between two bursts, so the target can wait for the next one."""
-        run = self.run
-        while run.counters.target_updates < step // run.config.target_every:
-            run.agent.update_target()
-            run.counters.target_updates += 1
 
     def wait(self) -> None:
         """Return once the learner has finished. If it has failed, the run ends with this step."""

@@ -73,8 +73,8 @@ def _with_resources(job: Job, root: Path, where: Where) -> Job:
     # A run keeps the threads that it had, as another number would round differently. A new run
     # gets one, which does the most in all, and repeats whatever runs beside it.
     path = root / job.name
-    had = folder.read_config(path) if (path / folder.CONFIG).exists() else job.config
-    config = dataclasses.replace(job.config, threads=job.config.threads or had.threads or 1)
+    had = folder.read_config(path).threads if (path / folder.CONFIG).exists() else 0
+    config = dataclasses.replace(job.config, threads=job.config.threads or had or 1)
     # Ray does not hide a node's GPUs from a task that reserved none.
     if where.ray and not where.gpus and config.device == "auto":
         config = dataclasses.replace(config, device="cpu")
