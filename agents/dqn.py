@@ -16,23 +16,27 @@ from ..memory.nest import Nest
 from . import export, fast, model_file
 from .actions import Actions
 from .devices import find_device
-from .inputs import Inputs, Transitions
+from .inputs import Transitions
 from .networks import QNetwork
 from .optimizers import Optimizer
 from .rules import Rule, built_in_rule
 from .rules.base import check_loss
-from .rules.q_function import HandOut, QFunction
+from .rules.q_function import HandOut
 from .rules.stand_in import StandIn
+from .rules.unrolled import q_function_for
+from .sequence_inputs import inputs_for
 
 Encoder = nn.Module | Callable[[Space], nn.Module] | None
 
 
 class Noises(NamedTuple):
-    """The noise of the three passes of an update. Each is None unless the layers are noisy."""
+    """What an update draws at random. Each is None unless the network has a use for it."""
 
     target: Any
     learning: Any  # For the online network, in the pass that takes the gradient.
     choosing: Any  # For the online network, as it chooses the next action.
+    levels: Any = None  # Of an implicit head's quantiles, for each row.
+    target_levels: Any = None
 
 
 class DQN:
@@ -69,7 +73,7 @@ class DQN:
         self.env_setup: dict[str, Any] = {}
         self._rng = np.random.default_rng(seed)
         self._actions = Actions(action_space)
-        self._inputs = Inputs(observation_space, self._actions, config.mask_key)
+        self._inputs = inputs_for(observation_space, self._actions, config)
         self.rule = _rule_for(config, rule)
         self.online = self._new_network(network)
         if device == "auto" and fast.is_small(self.online, config):
@@ -95,15 +99,15 @@ class DQN:
     def learn(self, batch: Batch, updates: int = 1) -> Tensor:
         """Take a gradient step, and return each transition's error for `update_priorities`.
 
-        With several `updates`, each takes an equal part of the batch, in order.
+        With several `updates`, each takes an equal part of the batch, in order. A recurrent agent
+        learns from the batches of `relive.memory.Sequences`.
         """
-        if len(batch) % checks.count("updates", updates) or not len(batch):
-            raise ValueError(f"a batch of {len(batch)} cannot be split into {updates} equal parts")
-        transitions = self._inputs.transitions(batch)
-        noises = tuple(self._draw_noises() for _ in range(updates))
+        transitions = self._inputs.transitions(batch, checks.count("updates", updates))
+        rows = len(transitions.action) // updates
+        noises = tuple(self._draw_noises(rows) for _ in range(updates))
         # This calls `_burst` with tensors, unless a proved equal of it can run instead.
         self.loss, errors = self._path.learn(self, transitions, noises)
-        return errors
+        return self._inputs.errors_of(batch, errors)
 
     def _burst(self, transitions: Transitions, noises: tuple[Noises, ...]) -> tuple[Tensor, Tensor]:
         batches = transitions.split(len(noises))
@@ -113,8 +117,10 @@ class DQN:
 
     def _update(self, batch: Transitions, noises: Noises) -> tuple[Tensor, Tensor]:
         """One gradient step on the rule's loss."""
-        online = QFunction(self.online, noises.choosing, noises.learning, learns=True)
-        target = QFunction(self.target, noises.target, None, learns=False)
+        online = q_function_for(
+            batch, self.online, noises.choosing, noises.learning, noises.levels, learns=True
+        )
+        target = q_function_for(batch, self.target, noises.target, levels=noises.target_levels)
         if self._hand_out:
             target.look_ahead(batch.next_obs, self._hand_out)
         result = self.rule.loss(online, target, batch)
@@ -129,13 +135,15 @@ class DQN:
         known = set(map(id, named.values()))
         return named | {n: p for n, p in self.rule.named_parameters("rule") if id(p) not in known}
 
-    def _draw_noises(self) -> Noises:
+    def _draw_noises(self, rows: int) -> Noises:
+        is_implicit = self.config.distribution == "implicit"
+        levels = self._rng.random((2, rows, self.config.atoms), np.float32) if is_implicit else ()
         if not self.config.noisy:
-            return Noises(None, None, None)
+            return Noises(None, None, None, *levels)
         target = self.online.draw_noise(self._rng)
         learning = self.online.draw_noise(self._rng)
         choosing = self.online.draw_noise(self._rng) if self.config.double else learning
-        return Noises(target, learning, choosing)
+        return Noises(target, learning, choosing, *levels)
 
     @torch.no_grad()
     def update_target(self) -> None:
@@ -168,32 +176,55 @@ class DQN:
         mask: Any = None,
         noise: bool = False,
         rng: np.random.Generator | None = None,
+        state: np.ndarray | None = None,
     ) -> Any:
         """The action for one observation, or an array of them for a batch.
 
         Each is random with chance `epsilon`, and otherwise greedy. `mask` marks the legal actions,
         unless the observation does. `noise` turns noisy layers on. `rng` replaces the agent's own.
+        A recurrent agent needs the `state` that `new_state` made, and moves it on in place.
         """
         rng = rng or self._rng
         obs, rows, is_batch = self._inputs.batch_of(obs)
         legal = self._inputs.legal_now(obs, mask, rows)
+        state = self._inputs.state_rows(state, rows)
         epsilon = checks.fraction("epsilon", epsilon)
         explores = [draw < epsilon for draw in rng.random(rows).tolist()]
-        if all(explores):  # There is no need to ask the network.
+        if all(explores) and state is None:  # There is no need to ask the network.
             indices = self._actions.random(rng, rows, legal)
         else:
             draws = self.online.draw_noise(rng) if noise and self.config.noisy else None
-            values = self._path.values(self, obs, draws)
+            values = self._values(obs, draws, state)
             indices = (values if legal is None else np.where(legal, values, -np.inf)).argmax(axis=1)
             if any(explores):
                 indices = np.where(explores, self._actions.random(rng, rows, legal), indices)
         return self._actions.for_env(indices) if is_batch else self._actions.one_for_env(indices[0])
 
-    def values(self, obs: Nest) -> np.ndarray:
-        """The Q-value of every action, for one observation or a batch."""
-        obs, _, is_batch = self._inputs.batch_of(obs)
-        values = self._path.values(self, obs, None)  # This calls `_predict`, or a proved equal.
+    def values(self, obs: Nest, *, state: np.ndarray | None = None) -> np.ndarray:
+        """The Q-value of every action, for one observation or a batch. `state` is not changed."""
+        obs, rows, is_batch = self._inputs.batch_of(obs)
+        values = self._values(obs, None, copy.copy(self._inputs.state_rows(state, rows)))
         return values if is_batch else values[0]
+
+    def new_state(self, envs: int | None = None) -> np.ndarray:
+        """The state at an episode's start: zeros, for one env or with a row for each of `envs`.
+
+        When an episode ends, set its env's row to 0. An agent that is not recurrent ignores it.
+        """
+        rows = () if envs is None else (checks.count("envs", envs),)
+        return np.zeros((*rows, self._inputs.state_size), np.float32)
+
+    def _values(self, obs: Nest, noise: np.ndarray | None, state: np.ndarray | None) -> np.ndarray:
+        if state is None:
+            return self._path.values(self, obs, noise)  # This calls `_predict`, or a proved equal.
+        values, next_state = self._path.call(self, self._step, obs, state, noise)
+        state[...] = next_state.numpy(force=True)
+        return values.numpy(force=True)
+
+    def _step(self, obs: Nest, state: Tensor, noise: Tensor | None) -> tuple[Tensor, Tensor]:
+        with torch.inference_mode():
+            outputs, state = self.online.step(obs, state, noise)
+            return self.online.values(outputs), state
 
     def _predict(self, obs: Nest, noise: Tensor | None) -> Tensor:
         with torch.inference_mode():

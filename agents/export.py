@@ -20,9 +20,10 @@ from ..memory.atomic import replacing
 from ..memory.nest import Nest, map_leaves
 from .networks import QNetwork
 from .networks.encoders import example_batch
-from .networks.images import Image
+from .networks.images import Image, Pixels
 
-OUTPUT = "q_values"
+OUTPUTS = ("q_values", "next_state")
+STATE = "state"
 SETUP = "relive_env_setup"
 
 
@@ -37,10 +38,19 @@ class QValues(nn.Module):
         for module in self.network.modules():
             if isinstance(module, Image):
                 module.shortcut = None
+            if isinstance(module, Pixels):
                 module.uses_bfloat16 = False  # Few runtimes have it, and the weights are float32.
 
     def forward(self, obs: Nest) -> Tensor:
         return self.network.values(self.network(obs))
+
+
+class RecurrentQValues(QValues):
+    """It also takes the state, which is zeros at an episode's start, and gives the next."""
+
+    def forward(self, obs: Nest, state: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
+        outputs, state = self.network.step(obs, state)
+        return self.network.values(outputs), state
 
 
 def write(
@@ -50,31 +60,39 @@ def write(
     encode = {".onnx": _as_onnx, ".pt2": _as_pt2}.get(Path(path).suffix.lower())
     if encode is None:
         raise ValueError(f"an agent is exported as .onnx or .pt2, not as {Path(path).name}")
+    example = {"obs": example_batch(space)}
+    if network.core is not None:
+        example[STATE] = torch.zeros(2, network.core.hidden_size)
+    module = RecurrentQValues(network) if STATE in example else QValues(network)
     with replacing(path) as file, _quietly():
-        file.write(encode(QValues(network).eval(), example_batch(space), json.dumps(env_setup)))
+        file.write(encode(module.eval(), example, json.dumps(env_setup)))
 
 
-def _any_batch_size(example: Nest) -> tuple[Nest]:
+def _any_batch_size(example: dict[str, Nest]) -> tuple[Nest, ...]:
     rows = torch.export.Dim("rows")
-    return (map_leaves(lambda _: {0: rows}, example),)
+    return map_leaves(lambda _: {0: rows}, tuple(example.values()))
 
 
-def _as_pt2(module: QValues, example: Nest, setup: str) -> bytes:
-    program = torch.export.export(module, (example,), dynamic_shapes=_any_batch_size(example))
+def _as_pt2(module: QValues, example: dict[str, Nest], setup: str) -> bytes:
+    arguments = tuple(example.values())
+    program = torch.export.export(module, arguments, dynamic_shapes=_any_batch_size(example))
     program._example_inputs = None  # They would be stored as a pickle.
     file = io.BytesIO()
     torch.export.save(program, file, extra_files={SETUP: setup})
     return file.getvalue()
 
 
-def _as_onnx(module: QValues, example: Nest, setup: str) -> bytes:
+def _as_onnx(module: QValues, example: dict[str, Nest], setup: str) -> bytes:
     if not importlib.util.find_spec("onnxscript"):
         raise ValueError("ONNX needs a package: pip install 'relive-rl[onnx]'. A .pt2 does not.")
+    names = input_names(example["obs"])
+    if STATE in example:  # A Dict observation may have a part of that name.
+        names.append(f"recurrent_{STATE}" if STATE in names else STATE)
     program: Any = torch.onnx.export(
         module,
-        kwargs={"obs": example},  # As an argument, a dict would be taken for keyword arguments.
-        input_names=input_names(example),
-        output_names=[OUTPUT],
+        kwargs=example,  # As an argument, a dict would be taken for keyword arguments.
+        input_names=names,
+        output_names=list(OUTPUTS[: len(example)]),
         dynamic_shapes=_any_batch_size(example),
         dynamo=True,
         verbose=False,

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import Space
+from torch import Tensor
 
 from ..memory import Batch, checks
 from ..memory.nest import Nest, leaves, map_leaves, take
@@ -11,12 +12,25 @@ from .actions import Actions
 from .networks.encoders import leaf_spaces
 
 
+class History(NamedTuple):
+    """The sequences that a recurrent agent's rows lie in. Each is a burn-in, and then the rest."""
+
+    state: Any  # (sequences, units): the stored state, from before the burn-in.
+    burn_in: Nest  # Observations of shape (sequences, steps, ...).
+    burn_in_mask: Any
+    obs: Nest
+    mask: Any
+    sequence: Any  # For each row: its sequence, and the steps of its obs and of its next_obs.
+    step: Any
+    next_step: Any
+
+
 class Transitions(NamedTuple):
     """The batch that a rule is given. Each field has a row for each transition.
 
     The fields are those of a memory's `Batch`, with two differences. `action` is the action's
-    number, counted from 0. `next_legal` is None or, for an env with action masks, bools of shape
-    (rows, actions) that mark the legal actions in `next_obs`.
+    number, counted from 0. `legal` and `next_legal` are None or, for an env with action masks,
+    bools of shape (rows, actions) that mark the legal actions in `obs` and `next_obs`.
     """
 
     obs: Nest
@@ -30,6 +44,8 @@ class Transitions(NamedTuple):
     truncated: Any
     extras: dict[str, Nest]
     next_extras: dict[str, Nest]
+    legal: Any = None
+    history: History | None = None
 
     def split(self, parts: int) -> list["Transitions"]:
         """That many batches of equal size, in order."""
@@ -41,6 +57,8 @@ class Transitions(NamedTuple):
 
 class Inputs:
     """Checks what an agent is given against its spaces."""
+
+    state_size = 0
 
     def __init__(self, space: Space, actions: Actions, mask_key: str) -> None:
         self._space = space
@@ -89,12 +107,28 @@ class Inputs:
             raise ValueError("the action mask allows no action. End the episode in such a state.")
         return legal
 
-    def transitions(self, batch: Batch) -> Transitions:
-        """A memory's batch as arrays that a rule can be given."""
-        if hasattr(batch.reward, "detach"):
-            batch = batch.map(lambda tensor: tensor.numpy(force=True))
+    def state_rows(self, state: Any, rows: int) -> np.ndarray | None:
+        """Only a recurrent agent has a use for a state."""
+        return None
+
+    def errors_of(self, batch: Batch, errors: Tensor) -> Tensor:
+        """A rule's errors, in the shape of `batch.key`."""
+        return errors
+
+    def _as_arrays(self, batch: Batch) -> Batch:
+        has_tensors = hasattr(batch.reward, "detach")
+        return batch.map(lambda tensor: tensor.numpy(force=True)) if has_tensors else batch
+
+    def transitions(self, batch: Batch, updates: int = 1) -> Transitions:
+        """A memory's batch as arrays that a rule can be given, in that many equal parts."""
+        if len(batch) % updates or not len(batch):
+            raise ValueError(f"a batch of {len(batch)} cannot be split into {updates} equal parts")
+        batch = self._as_arrays(batch)
         if batch.mask is not None or batch.action is None:
-            raise ValueError("DQN learns from memory.sample(n), of transitions with actions")
+            raise ValueError(
+                "DQN learns from memory.sample(n), of transitions with actions. "
+                "Only with recurrent=True does it learn from sequences."
+            )
         obs, rows, _ = self.batch_of(batch.obs)
         next_obs, next_rows, _ = self.batch_of(batch.next_obs)
         action = self._actions.indices(batch.action)
@@ -115,4 +149,5 @@ class Inputs:
         return Transitions(
             obs, action, reward, next_obs, discount, weight, legal,
             batch.terminated, batch.truncated, batch.extras, batch.next_extras,
+            legal=self.legal(obs, batch.extras.get(self._mask_key), rows),
         )  # fmt: skip

@@ -12,8 +12,9 @@ from .devices import on_device
 from .dqn import DQN
 from .model_file import require_fit
 from .networks.encoders import Custom
-from .rules import Categorical, Mean, Quantile, Rule
-from .rules.q_function import HandOut, QFunction
+from .rules import Categorical, Mean, Munchausen, Quantile, Rule
+from .rules.q_function import HandOut
+from .rules.unrolled import q_function_for
 
 
 def describe_path(agent: DQN) -> str:
@@ -56,9 +57,10 @@ def at_learning_rate(agent: DQN, rate: float | None) -> Iterator[None]:
 
 
 def is_built_in(agent: DQN) -> bool:
-    """Whether the rule and the network are Relive's own, so that we know what they do."""
+    """Whether the rule and the network are Relive's own, and keep no state."""
     has_own_network = isinstance(agent.online.encoder, Custom)
-    return type(agent.rule) in (Mean, Categorical, Quantile) and not has_own_network
+    is_known = type(agent.rule) in (Mean, Categorical, Quantile, Munchausen)
+    return is_known and not (has_own_network or agent.config.recurrent)
 
 
 @contextmanager
@@ -76,7 +78,7 @@ def sharing_target_passes(agent: DQN, hand_out: HandOut) -> Iterator[None]:
 def loss_on(agent: DQN, batch: Batch) -> float:
     """The rule's mean loss, with no noise and no update."""
     transitions = on_device(agent._inputs.transitions(batch), agent.device)
-    online, target = (QFunction(net, None, None, False) for net in (agent.online, agent.target))
+    online, target = (q_function_for(transitions, net) for net in (agent.online, agent.target))
     return agent.rule.loss(online, target, transitions)[0].mean().item()
 
 

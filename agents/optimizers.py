@@ -50,6 +50,10 @@ class Optimizer:
         means, squares, steps = map(list, zip(*averages, strict=True))
         if config.max_grad_norm:
             limit_norm(gradients, config.max_grad_norm)
+        if config.weight_decay:  # It is decoupled from the gradient (Loshchilov and Hutter 2019).
+            for weight in weights:
+                if weight.ndim > 1:
+                    weight.mul_(1 - self.learning_rate * config.weight_decay)
         if config.optimizer == "adam":
             adam(
                 weights, gradients, means, squares, [], steps,

@@ -85,6 +85,9 @@ class MemoryConfig(Settings):
     capacity: int = setting(100_000, "transitions held", 1, 2**31 - 1)
     gamma: float = setting(0.99, "the discount of a step", 0, 1)
     n_step: int = setting(1, "steps that a sampled transition spans", 1, 10_000)
+    anneal_steps: int = setting(0, "steps in which n_step and gamma anneal; 0 keeps them fixed")
+    n_step_start: int = setting(10, "the n_step that the annealing starts from", 1, 10_000)
+    gamma_start: float = setting(0.97, "the gamma that it starts from", 0, 1)
     prioritized: bool = setting(False, "draw transitions by their error")
     alpha: float = setting(0.6, "exponent of the priorities", 0, 1)
     beta: float = setting(0.4, "exponent of the importance weights when learning starts", 0, 1)
@@ -96,6 +99,10 @@ class MemoryConfig(Settings):
     demonstration_share: float = setting(
         0.0, "keep the preloaded rows for good, as this share of each batch", 0, 1
     )
+    sequence_length: int = setting(40, "recurrent: steps of a sequence to learn from", 1, 10_000)
+    burn_in: int = setting(10, "recurrent: steps before those that only warm the state", 0, 10_000)
+    augment_shift: int = setting(0, "move sampled pictures by up to this many pixels", 0, 32)
+    augment_intensity: float = setting(0.0, "scale their brightness, with this deviation", 0, 0.5)
     hindsight: bool = setting(False, "relabel goals with ones that the episode went on to achieve")
     hindsight_share: float = setting(0.8, "the chance that a sampled row is relabelled", 0, 1)
 
@@ -106,7 +113,7 @@ class ScheduleConfig(Settings):
 
     learning_starts: int = setting(1_000, "steps before the first update")
     random_warmup: bool = setting(True, "act at random until learning starts")
-    batch_size: int = setting(32, "transitions in an update", 1, 2**20)
+    batch_size: int = setting(32, "transitions in an update; recurrent: sequences", 1, 2**20)
     update_every: int = setting(4, "steps between bursts of updates", 1)
     updates_per_burst: int = setting(1, "updates in a burst", 1, 2**20)
     target_every: int = setting(1_000, "steps between updates of the target network", 1)
@@ -117,6 +124,9 @@ class ScheduleConfig(Settings):
     epsilon_delay: int = setting(0, "steps before epsilon starts to fall")
     learning_rate_end: float = setting(0.0, "the learning rate at the end of its linear schedule")
     learning_rate_steps: int = setting(0, "the step at which it gets there; 0 keeps it fixed")
+    reset_every: int = setting(0, "steps between resets of the network; 0 is never")
+    reset_until: int = setting(0, "the last step at which a reset may come; 0 is no limit")
+    reset_keep: float = setting(0.5, "the share of the encoder's weights that a reset keeps", 0, 1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -125,8 +135,8 @@ class AgentConfig(Settings):
 
     double: bool = setting(False, "choose the next action with the online network")
     dueling: bool = setting(False, "split the last hidden layer into value and advantage streams")
-    distribution: Literal["none", "categorical", "quantile"] = setting(
-        "none", "learn the return's mean, or its distribution (C51, QR-DQN)"
+    distribution: Literal["none", "categorical", "quantile", "implicit"] = setting(
+        "none", "learn the return's mean, or its distribution (C51, QR-DQN, IQN)"
     )
     atoms: int = setting(51, "atoms or quantiles of a distribution", 2, 1024)
     value_min: float = setting(-10.0, "categorical: the lowest atom", -1e30, 1e30)
@@ -134,6 +144,10 @@ class AgentConfig(Settings):
     noisy: bool = setting(False, "explore with factorised noise in the dense layers")
     noise_sigma: float = setting(0.5, "the first scale of that noise", 0, 100)
     noise_truncated: bool = setting(False, "draw that noise from a normal cut off at 2")
+    recurrent: bool = setting(False, "keep a state from step to step, in a GRU (R2D2)")
+    recurrent_units: int = setting(128, "the size of that state", 1, 4096)
+    munchausen: float = setting(0.0, "weight of the Munchausen bonus, such as 0.9", 0, 1)
+    temperature: float = setting(0.03, "of the softmax policy in Munchausen targets", 1e-6)
     layer_norm: bool = setting(False, "normalise each hidden dense layer")
     target_tau: float = setting(1.0, "how far a target update moves; 1 is a hard copy", TINY, 1)
     loss: Literal["huber", "squared", "clipped"] = setting(
@@ -148,11 +162,15 @@ class AgentConfig(Settings):
     learning_rate: float = setting(1e-3, "the optimizer's step size", TINY)
     optimizer_eps: float = setting(1e-8, "the optimizer's epsilon", TINY)
     rmsprop_decay: float = setting(0.95, "decay of RMSprop's running means", 0, 0.999999)
+    weight_decay: float = setting(0.0, "shrinks weights, but not biases or gains, as AdamW does")
     max_grad_norm: float = setting(0.0, "limit of the gradient's norm; 0 is none")
     hidden: tuple[int, ...] = setting((128, 128), "widths of the dense layers", 1, 2**16)
     convolutions: tuple[tuple[int, int, int], ...] = setting(
         (), "[channels, kernel, stride] of each; by default they follow the image's size", 1, 4096
     )
+    impala_width: int = setting(0, "use IMPALA's encoder instead, this many times as wide", 0, 16)
+    impala_pool: int = setting(0, "pool its output to a square with this side; 0 does not", 0, 64)
+    spectral_norm: bool = setting(False, "normalise the convolutions of its residual blocks")
     same_padding: bool = setting(False, "pad convolutions as Dopamine does")
     pixel_offset: float = setting(0.0, "subtracted from pixels of 0..255", 0, 255)
     pixel_scale: float = setting(255.0, "which are then divided by this", TINY)
@@ -175,6 +193,10 @@ class AgentConfig(Settings):
             raise ConfigError(f"value_min must be below value_max, which is {self.value_max}")
         if self.cloning and self.distribution != "none":
             raise ConfigError("cloning learns no values: set distribution to 'none'")
+        if self.cloning and self.munchausen:
+            raise ConfigError("cloning learns no values: set munchausen to 0")
+        if (self.spectral_norm or self.impala_pool) and not self.impala_width:
+            raise ConfigError("spectral_norm and impala_pool need IMPALA: set impala_width")
         if self.huber_threshold == 0 and self.distribution == "none" and self.loss != "squared":
             raise ConfigError("huber_threshold must be above 0, unless distribution is quantile")
 
@@ -240,6 +262,12 @@ class Config(EvalConfig, AgentConfig, ScheduleConfig, MemoryConfig, EnvConfig, R
             self._require_fit_for_offline()
         if self.hindsight and self.frame_stack > 1:
             raise ConfigError("hindsight cannot relabel a stack of goals: set frame_stack to 1")
+        if self.hindsight and self.recurrent:
+            raise ConfigError(
+                "hindsight and recurrent do not combine: a stored state has seen the real goal"
+            )
+        if self.anneal_steps and 1 in (self.gamma, self.gamma_start):
+            raise ConfigError("1 - gamma anneals by a constant factor: set both gammas below 1")
         if self.demonstration_share and not self.preload:
             raise ConfigError("demonstration_share needs preload, which names the demonstrations")
         if self.demonstration_share and not 0 < self.demonstrations_in_a_batch < self.batch_size:

@@ -5,5 +5,6 @@ from .file import MemoryFileError
 from .hindsight import Hindsight
 from .priorities import Prioritized
 from .replay import ReplayMemory
+from .sequences import Sequences
 
-__all__ = ["Batch", "Hindsight", "MemoryFileError", "Prioritized", "ReplayMemory"]
+__all__ = ["Batch", "Hindsight", "MemoryFileError", "Prioritized", "ReplayMemory", "Sequences"]

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from .nest import Nest, map_leaves
+from .rows import NONE
 
 
 @dataclass(slots=True, eq=False)
@@ -66,6 +67,20 @@ class Batch:
         import torch
 
         return self.map(lambda array: torch.as_tensor(array, device=device))
+
+
+def as_sequences(steps: Batch, mask: np.ndarray) -> Batch:
+    """The rows of `steps`, in order, at the places that a mask of (sequences, steps) marks."""
+
+    def padded(real: np.ndarray) -> np.ndarray:
+        array = np.zeros(mask.shape + real.shape[1:], real.dtype)
+        array[mask] = real
+        return array
+
+    batch = steps.map(padded)
+    batch.key[~mask] = NONE
+    batch.mask = mask
+    return batch
 
 
 def kind_of_rows(array: Any) -> str:

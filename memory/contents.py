@@ -241,6 +241,27 @@ class Contents:
         return store.read(slots[mask], weight.repeat(mask.sum(axis=1)), 1, gamma), mask
 
     @reads
+    def sample_with_history(
+        self, n: int, beta: float | None, burn_in: int, length: int, n_step: int, gamma: float
+    ) -> tuple[Batch, np.ndarray, np.ndarray, np.ndarray]:
+        """The real steps of `n` sequences, and three arrays of shape (n, steps).
+
+        They say which steps are real, which are learned, and how many steps each window spans.
+        """
+        store = self._filled_store()
+        columns = np.arange(burn_in + length + n_step - 1)
+        drawn, weight = self._draw(store, n, True, beta, len(columns))
+        places = self.randomness.generator().integers(length, size=len(drawn))
+        firsts, back = self.rows.earlier(drawn, burn_in + places)
+        start = np.maximum(back - places, 0)[:, None]  # An episode's start shortens the burn-in.
+        slots = self.rows.sequences(firsts, len(columns))
+        mask = (slots != NONE) & (columns < start + length + n_step - 1)
+        is_learned = mask & (start <= columns) & (columns < start + length)
+        windows = np.minimum(mask.sum(axis=1, keepdims=True) - columns, n_step) * is_learned
+        steps = store.read(slots[mask], weight.repeat(mask.sum(axis=1)), n_step, gamma)
+        return steps, mask, is_learned, windows
+
+    @reads
     def sample_futures(
         self, n: int, beta: float | None, n_step: int, gamma: float, share: float
     ) -> tuple[Batch, Futures]:

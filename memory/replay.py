@@ -9,11 +9,11 @@ import numpy as np
 
 from . import checks, randomness, saving
 from .atomic import replacing
-from .batch import Batch
+from .batch import Batch, as_sequences
 from .contents import Contents
 from .nest import Nest, leaves
 from .priorities import LARGEST_ERROR, Prioritized
-from .rows import NONE, ROW
+from .rows import ROW
 from .stacking import History, check_stacking
 from .store import Store
 
@@ -206,16 +206,7 @@ class ReplayMemory:
         """
         length = checks.count("length", length, 1, checks.MAX_WINDOW)
         steps, mask = self._contents.sample_sequences(n, length, replace, beta, self.gamma)
-
-        def padded(real: np.ndarray) -> np.ndarray:
-            array = np.zeros(mask.shape + real.shape[1:], real.dtype)
-            array[mask] = real
-            return array
-
-        batch = steps.map(padded)
-        batch.key[~mask] = NONE
-        batch.mask = mask
-        return batch
+        return as_sequences(steps, mask)
 
     def transitions(
         self, start: int | None = None, stop: int | None = None, *, n_step: int | None = None

@@ -15,6 +15,7 @@ _OUTCOME = [("reward", "f4"), ("terminated", "u1"), ("truncated", "u1")]
 ROW = np.dtype([("key", "i8"), ("next", "i8"), *_OUTCOME], align=True)
 STEP = np.dtype([("previous", "i8"), *_OUTCOME], align=True)
 NEXT_KEY, SIZE = 0, 1
+FARTHEST_BACK = 8192  # Rows between two steps of an episode, beyond which no search goes.
 
 
 class Rows:
@@ -79,6 +80,13 @@ class Rows:
         slots = np.empty((len(first), length), np.int64)
         _follow_links(self.table, first, slots)
         return slots
+
+    def earlier(self, last: np.ndarray, most: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The slots up to `most` steps before each of `last`, and how many steps back they are."""
+        slots = last.copy()
+        steps = np.zeros(len(last), np.int64)
+        _move_back(self.table, slots, most, steps)
+        return slots, steps
 
     def later(self, first: np.ndarray, how_far: np.ndarray) -> np.ndarray:
         """For each of `first`, the slot that share of the way through the rest of its episode."""
@@ -159,6 +167,28 @@ def _follow_links(table: np.ndarray, first: np.ndarray, slots: np.ndarray) -> No
         for t in range(slots.shape[1]):
             slots[i, t] = slot
             slot = NONE if slot == NONE else _next_slot(table, slot)
+
+
+@helper
+def _previous_slot(table: np.ndarray, slot: int) -> int:
+    """Links only lead forward. The one that leads here is about a row for each env away."""
+    key = table[slot].key
+    for _ in range(min(FARTHEST_BACK, len(table) - 1)):
+        slot = slot - 1 if slot else len(table) - 1
+        if NONE < table[slot].key < key and table[slot].next == key:
+            return slot
+    return NONE
+
+
+@kernel
+def _move_back(table: np.ndarray, slots: np.ndarray, most: np.ndarray, steps: np.ndarray) -> None:
+    for i in range(len(slots)):
+        while steps[i] < most[i]:
+            previous = _previous_slot(table, slots[i])
+            if previous == NONE:
+                break
+            slots[i] = previous
+            steps[i] += 1
 
 
 @kernel

@@ -1,6 +1,8 @@
+import numpy as np
 import pytest
 import torch
 
+from relive.agents import DQN
 from relive.training.runs import plots
 
 torch.set_num_threads(1)  # The networks here are tiny, and other work may hold the second core.
@@ -19,3 +21,17 @@ def without_curves(request, monkeypatch):
     """Drawing them takes most of a short run's time."""
     if not request.node.get_closest_marker("draws"):
         monkeypatch.setattr(plots, "plot_runs", lambda runs, out: None)
+
+
+@pytest.fixture
+def batches(monkeypatch):
+    """Each update's batch."""
+    learn = DQN.learn
+    seen = []
+
+    def noting(agent, batch, updates=1):
+        seen.extend(batch[rows] for rows in np.split(np.arange(len(batch)), updates))
+        return learn(agent, batch, updates)
+
+    monkeypatch.setattr(DQN, "learn", noting)
+    return seen

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from relive.memory import Batch
+from relive.memory import Batch, Sequences
 
 
 @dataclass
@@ -120,5 +120,28 @@ def assert_same(memory, naive):
         assert sequences.mask[i].tolist() == [t < len(rows) for t in range(4)]
         for t, row in enumerate(rows):
             assert_row(sequences, (i, t), naive.expected(row, 1))
+    assert_sequences_with_history(memory, naive, by_key)
     shares = np.array([row.priority if memory.prioritized else 1 for row in naive.rows])
     np.testing.assert_allclose(memory.probabilities(), shares / shares.sum(), rtol=1e-9)
+
+
+def assert_sequences_with_history(memory, naive, by_key):
+    """Up to two steps of burn-in, three that are learned, and those that their windows reach."""
+    batch = Sequences(memory, length=3, burn_in=2).sample(2)
+    before = {id(row.following): row for row in naive.rows if row.following}
+    for i, keys in enumerate(batch.key.tolist()):
+        rows = [by_key[next(key for key in keys if key >= 0)]]
+        learned = naive.window(rows[0], 3)
+        burn_in = (batch.key[i] >= 0).argmax()
+        for _ in range(burn_in):
+            rows.insert(0, before[id(rows[0])])
+        assert burn_in == 2 or id(rows[0]) not in before
+        rows = naive.window(rows[0], burn_in + 3 + naive.n_step - 1)
+        assert batch.mask[i].tolist() == [t < len(rows) for t in range(len(keys))]
+        assert [id(by_key[key]) for key in keys if key >= 0] == list(map(id, learned))
+        assert ((batch.weight[i] > 0) == (batch.key[i] >= 0)).all()
+        for t, row in enumerate(rows):
+            expected = naive.expected(row, naive.n_step)
+            window = len(naive.window(row, naive.n_step)) if keys[t] >= 0 else 0
+            expected["next_extras"] = expected["next_extras"] | {"window_steps": window}
+            assert_row(batch, (i, t), expected)

@@ -12,7 +12,7 @@ PACKAGES = ("agents", "configs", "memory", "training", "wrappers")
 RELEASED = {
     "agents": "DQN Rule",
     "configs": "AgentConfig Config ConfigError load",
-    "memory": "Batch Hindsight MemoryFileError Prioritized ReplayMemory",
+    "memory": "Batch Hindsight MemoryFileError Prioritized ReplayMemory Sequences",
     "memory.datasets": "load_minari save_minari",
     "memory.sb3": "ReliveBuffer",
     "training": "Callback Result evaluate train",

@@ -4,7 +4,6 @@ import dataclasses
 import warnings
 import weakref
 from contextlib import ExitStack
-from functools import partial
 from typing import Any
 
 import gymnasium as gym
@@ -33,7 +32,7 @@ from .process import torch_settings, usable_cores
 from .randomness import AGENT, DEMONSTRATIONS, ENVS, EVALUATION, MEMORY, generator, seed_of
 from .run import Run
 from .runs import models
-from .sources import HindsightSource, MemorySource, WithDemonstrations
+from .sources import Source, new_source
 
 MOST_THREADS = 8  # A batch of 32 images has no work for more.
 _trained = weakref.WeakValueDictionary[int, torch.Tensor]()  # Users' parameters, by their ids.
@@ -89,15 +88,13 @@ def new_run(config: Config, given: Given, memory: ReplayMemory, stack: ExitStack
     return run
 
 
-def _new_source(run: Run, recipe: Recipe, stack: ExitStack) -> MemorySource:
+def _new_source(run: Run, recipe: Recipe, stack: ExitStack) -> Source:
     config = run.config
-    make: Any = partial(MemorySource, config=config)
-    if config.hindsight:
-        functions = goal_functions(run.player.env, recipe, stack)
-        make = partial(HindsightSource, config=config, functions=functions)
+    memories = [run.memory]
     if config.demonstration_share:
-        return WithDemonstrations(run.memory, new_memory(config, DEMONSTRATIONS), config, make)
-    return make(run.memory)
+        memories.append(new_memory(config, DEMONSTRATIONS))
+    functions = goal_functions(run.player.env, recipe, stack) if config.hindsight else None
+    return new_source(config, memories, run.agent.observation_space, functions)
 
 
 def _training_recipe(config: Config, given: Given) -> Recipe:
@@ -130,8 +127,7 @@ def start(run: Run) -> None:
         _initialize_from(run, config.init_from)
     run.player.start()
     if config.preload:
-        source = run.source.shown if isinstance(run.source, WithDemonstrations) else run.source
-        preload(source.memory, run.player.env, config)
+        preload(run.source.memories[-1], run.player.env, config)
 
 
 def _initialize_from(run: Run, source: str) -> None:

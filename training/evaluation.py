@@ -74,13 +74,7 @@ class Examiner:
     def step(self, agent: DQN, player: Player) -> list[Episode]:
         """One step of every copy, with the settings of evaluation."""
         config = self._config
-        actions = agent.act(
-            player.obs,
-            config.eval_epsilon,
-            mask=player.mask,
-            noise=config.eval_noise,
-            rng=player.rng,
-        )
+        actions = player.choose(agent, config.eval_epsilon, noise=config.eval_noise, rng=player.rng)
         episodes = player.step(actions)
         if player.is_atari and config.eval_max_steps >= self._longest_game():
             return [

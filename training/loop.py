@@ -30,7 +30,7 @@ class Loop:
         after = before + config.num_envs
 
         epsilon = schedules.epsilon(config, before)
-        actions = run.agent.act(run.player.obs, epsilon, mask=run.player.mask, noise=True)
+        actions = run.player.choose(run.agent, epsilon, noise=True)
         episodes = run.player.step(actions)  # The env's wrapper puts the transitions in the memory.
         run.counters.step = after
 

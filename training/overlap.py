@@ -76,8 +76,7 @@ class Overlap(Loop):
         rng_state = self._rng.bit_generator.state
         next_key = inside.next_key(run.memory)
         try:
-            agent = self._actor.agent
-            actions = agent.act(player.obs, epsilon, mask=player.mask, noise=True, rng=self._rng)
+            actions = player.choose(self._actor.agent, epsilon, noise=True, rng=self._rng)
             return player.step(actions)
         except BaseException:
             # If the step has left no trace, a resumed run can take it again.

@@ -13,6 +13,7 @@ from ..memory import Batch, ReplayMemory
 from ..memory.datasets import load_minari
 from ..memory.episodes import episodes
 from ..memory.nest import Nest, map_leaves
+from ..memory.sequences import STATE
 from ..wrappers.spaces import ActionReader, Reader
 from .errors import RunError
 from .runs import checkpoint, folder
@@ -85,6 +86,9 @@ def _add(memory: ReplayMemory, env: Any, config: Config, steps: Batch) -> None:
         if config.frame_stack == 1 or env.is_atari:
             raise
         obs, next_obs = _stacked(env, config.frame_stack, steps)
+    extras = {key: steps.extras[key] for key in env.state_keys}
+    if config.recurrent:  # Any stored states were another network's. The burn-in makes up for it.
+        extras[STATE] = np.zeros((len(steps), config.recurrent_units), np.float32)
     memory.add_batch(
         obs,
         ActionReader(env.single_action_space, "action", rows).read(steps.action),
@@ -93,7 +97,7 @@ def _add(memory: ReplayMemory, env: Any, config: Config, steps: Batch) -> None:
         steps.terminated,
         steps.truncated,
         rows="consecutive",
-        extras={key: steps.extras[key] for key in env.state_keys},
+        extras=extras,
         next_extras={key: steps.next_extras[key] for key in env.state_keys},
     )
     memory.end_episode()

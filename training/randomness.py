@@ -5,6 +5,7 @@ import numpy as np
 from ..configs import Config
 
 ENVS, MEMORY, AGENT, VALIDATION, EVALUATION, CALLBACKS, ACTING, DEMONSTRATIONS = range(8)
+AUGMENTATION, RESETS = range(8, 10)
 
 
 def generator(config: Config, *stream: int) -> np.random.Generator:

@@ -15,7 +15,6 @@ from ..memory import ReplayMemory
 from .envs.replaying import ReplayablePlayer
 from .errors import RunError
 from .runs.metrics import as_metric, require_free_names
-from .sources import MemorySource
 
 
 @dataclasses.dataclass
@@ -55,9 +54,9 @@ class Run:
         self.folder = Path(config.out)
         self.summary: dict[str, Any] | None = None
         self.player = player
-        self.source = MemorySource(memory, config)
         self.counters = Counters()
-        self.loop: Any = None  # It needs the run, so it is made next.
+        self.source: Any = None  # These two need the run, so they are made next.
+        self.loop: Any = None
         self.callbacks: list[Any] = []
         self.hooks: dict[str, list[Callable[..., None]]] = {}  # The methods that listen to each.
         self.stopped_by: str | None = None
@@ -117,7 +116,10 @@ class Run:
         count = self.config.held_out_states
         if not (self.counters.updates and 0 < count <= len(self.memory)):
             return None
-        return float(self.agent.values(self.memory.held_out_states(count)).max(axis=1).mean())
+        # A recurrent agent judges each as if an episode began with it.
+        states = self.memory.held_out_states(count)
+        values = self.agent.values(states, state=self.agent.new_state(count))
+        return float(values.max(axis=1).mean())
 
     def require_finite(self) -> None:
         """Stop a run that has diverged, before it can replace a good checkpoint."""

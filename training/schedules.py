@@ -37,6 +37,34 @@ def learning_rate(config: Config, step: int) -> float:
     return linear(config.learning_rate, config.learning_rate_end, config.learning_rate_steps, step)
 
 
+def last_reset(config: Config, step: int) -> int:
+    """The step at which the latest reset of the network fell due, or 0.
+
+    It is made one step later, so that a validation or the run's end still finds a trained agent.
+    """
+    if not config.reset_every:
+        return 0
+    due = (
+        min(step - config.num_envs, config.reset_until or step)
+        // config.reset_every
+        * config.reset_every
+    )
+    return due if due > config.learning_starts else 0
+
+
+def horizon(config: Config, step: int) -> tuple[int, float]:
+    """BBF's annealed n_step and gamma (Schwarzer et al. 2023). Each reset starts them again.
+
+    Both n_step and 1 - gamma change by a constant factor a step.
+    """
+    # A reset follows the updates of its step.
+    began = max(config.learning_starts, last_reset(config, step - config.num_envs))
+    share = linear(0.0, 1.0, config.anneal_steps, step - began)
+    n_step = config.n_step_start ** (1 - share) * config.n_step**share
+    gamma = 1 - (1 - config.gamma_start) ** (1 - share) * (1 - config.gamma) ** share
+    return round(n_step), gamma
+
+
 def updates_due(config: ScheduleConfig, before: int, after: int) -> int:
     """The updates that fall due between two step counts."""
     bursts = times_due(config.update_every, max(before, config.learning_starts), after)

@@ -18,6 +18,7 @@ from .callbacks.held_out import HeldOut
 from .callbacks.learning_rate import LearningRate
 from .callbacks.metrics import Metrics
 from .callbacks.progress import Progress
+from .callbacks.resets import Resets
 from .callbacks.signals import Signals
 from .callbacks.status import Status
 from .callbacks.tensorboard import TensorBoard
@@ -56,6 +57,7 @@ class Session:
             Status(),
             theirs,
             self._validation,
+            *([Resets()] if run.config.reset_every else []),
             self._checkpoints,
             Signals(self._stops),
         ]

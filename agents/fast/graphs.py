@@ -77,6 +77,8 @@ class GraphPath(PinnedPath):
         # A graph knows nothing of weights that have since been moved or frozen.
         self._calls.clear()
         self._recordings.clear()
+        if agent.config.recurrent:
+            return "sequences change their shape from batch to batch"
         if isinstance(agent.online.encoder, Custom):
             return "a graph would freeze any branch in your own network"
         if type(agent.rule) is not type(built_in_rule(agent.config)) or "loss" in vars(agent.rule):

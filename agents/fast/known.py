@@ -24,15 +24,15 @@ AGENTS = Path(__file__).parents[1]
 # The CRC-32 of each file that compiled code repeats. Edit one, and your edit is what runs. To
 # bring the fast paths back, make them match it; tests/agents/fast then names the new figure.
 PROVED_SOURCES = {
-    "dqn.py": 0x4DEE0358,
+    "dqn.py": 0xCEB00476,
     "networks/dense.py": 0x64DFF099,
-    "networks/encoders.py": 0x9AE8C7FE,
-    "networks/images.py": 0x7F0959A8,
-    "networks/q_network.py": 0xF3CC217F,
-    "optimizers.py": 0x91934C3B,
+    "networks/encoders.py": 0x2FBC7CBC,
+    "networks/images.py": 0xB7558F3F,
+    "networks/q_network.py": 0x8E8C3295,
+    "optimizers.py": 0x45397DC6,
     "rules/bootstrap.py": 0x5C953C29,
     "rules/mean.py": 0x1C96BC54,
-    "rules/q_function.py": 0x21B368C5,
+    "rules/q_function.py": 0x32AD0FB2,
 }
 
 
@@ -76,12 +76,14 @@ def _defined_in(*owners: ModuleType | type) -> list[tuple[Any, str]]:
 
 _CONVOLVING = [
     *_defined_in(images.Image),
+    *[(images.Image, name) for _, name in _defined_in(images.Pixels)],
     *[(nn.Conv2d, name) for name in ("__call__", "forward", "_conv_forward")],
     (F, "conv2d"),
 ]
 _ACTING = [
     *[(dense.Dense, name) for name in ("__call__", "forward")],
     *[(q_network.QNetwork, name) for name in ("__call__", "forward", "values", "_by_action")],
+    *[(q_network.QNetwork, name) for name in ("features", "head", "_streams")],
     (q_network, "_through"),
     (encoders.Flat, "forward"),
     (F, "linear"),

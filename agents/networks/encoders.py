@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ...configs import AgentConfig
 from ...memory.nest import Nest, leaves, map_leaves
 from .images import SMALLEST_PICTURE, Image, holds_pixels, image_axes
+from .impala import Impala
 
 READABLE = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
@@ -42,7 +43,9 @@ def make_encoder(space: Space, config: AgentConfig) -> nn.Module:
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         return OneHot(space)
     axes = image_axes(leaf_spaces(space).shape)
-    return Image(space, axes, config) if axes else Flat(space, config)
+    if not axes:
+        return Flat(space, config)
+    return Impala(space, axes, config) if config.impala_width else Image(space, axes, config)
 
 
 def has_picture(space: Space) -> bool:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -38,8 +38,8 @@ def holds_pixels(space: Any) -> bool:
     return isinstance(space, spaces.Box) and space.low.min() == 0 and space.high.max() == 255
 
 
-class Image(nn.Module):
-    """Convolutions with ReLUs. Channels lie last in memory, which processors run faster."""
+class Pixels(nn.Module):
+    """What all encoders of images share. Channels lie last in memory, which runs faster."""
 
     def __init__(self, space: Any, axes: tuple[int, int], config: AgentConfig) -> None:
         super().__init__()
@@ -47,36 +47,51 @@ class Image(nn.Module):
         channel_axes = [axis for axis in range(len(space.shape)) if axis not in axes]
         self.axis_order = (0, *(axis + 1 for axis in (*axes, *channel_axes)))
         self.channels = math.prod(space.shape[axis] for axis in channel_axes)
-        self.layers, self.pads = _convolutions(self.channels, self.size, config)
         self.is_picture = holds_pixels(space) and min(self.size) >= SMALLEST_PICTURE
         # Bytes in a small grid may be pixels, or codes such as MiniGrid's 0 to 10. Both fit a log.
         self.takes_log = holds_pixels(space) and not self.is_picture
         self.uses_bfloat16 = config.bfloat16
         self._config = config
-        # A faster equal of `convolve`, which returns None when it steps aside.
-        self.shortcut: Callable[[Image, Tensor], Tensor | None] | None = None
 
-    def forward(self, obs: Tensor) -> Tensor:
-        """From observations to features of shape (rows, features)."""
-        image = obs.permute(self.axis_order).reshape(-1, *self.size, self.channels)
-        features = self.shortcut(self, image) if self.shortcut else None
-        return self.convolve(image) if features is None else features
-
-    def convolve(self, image: Tensor) -> Tensor:
-        """From (rows, height, width, channels) to (rows, features)."""
-        x = self._scaled(image).permute(0, 3, 1, 2)
-        with torch.autocast(x.device.type, torch.bfloat16) if self.uses_bfloat16 else nullcontext():
-            for layer, (left, right, top, bottom) in zip(self.layers, self.pads, strict=True):
-                if (left, top) != (right, bottom):  # Conv2d itself pads both ends alike.
-                    x = F.pad(x, (0, right - left, 0, bottom - top))
-                x = layer(x).relu()
-        return x.permute(0, 2, 3, 1).flatten(1).float()
+    def _channels_last(self, obs: Tensor) -> Tensor:
+        return obs.permute(self.axis_order).reshape(-1, *self.size, self.channels)
 
     def _scaled(self, image: Tensor) -> Tensor:
         x = image.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
         if self.is_picture:
             return (x - self._config.pixel_offset).mul_(1 / self._config.pixel_scale)
         return x.log1p() if self.takes_log else x
+
+    def _precision(self, x: Tensor) -> AbstractContextManager:
+        if self.uses_bfloat16:
+            return torch.autocast(x.device.type, torch.bfloat16)
+        return nullcontext()
+
+
+class Image(Pixels):
+    """Convolutions with ReLUs."""
+
+    def __init__(self, space: Any, axes: tuple[int, int], config: AgentConfig) -> None:
+        super().__init__(space, axes, config)
+        self.layers, self.pads = _convolutions(self.channels, self.size, config)
+        # A faster equal of `convolve`, which returns None when it steps aside.
+        self.shortcut: Callable[[Image, Tensor], Tensor | None] | None = None
+
+    def forward(self, obs: Tensor) -> Tensor:
+        """From observations to features of shape (rows, features)."""
+        image = self._channels_last(obs)
+        features = self.shortcut(self, image) if self.shortcut else None
+        return self.convolve(image) if features is None else features
+
+    def convolve(self, image: Tensor) -> Tensor:
+        """From (rows, height, width, channels) to (rows, features)."""
+        x = self._scaled(image).permute(0, 3, 1, 2)
+        with self._precision(x):
+            for layer, (left, right, top, bottom) in zip(self.layers, self.pads, strict=True):
+                if (left, top) != (right, bottom):  # Conv2d itself pads both ends alike.
+                    x = F.pad(x, (0, right - left, 0, bottom - top))
+                x = layer(x).relu()
+        return x.permute(0, 2, 3, 1).flatten(1).float()
 
 
 def _convolutions(

@@ -1,9 +1,11 @@
 """The Q-network: an encoder, dense layers, and outputs for each action."""
 
+import dataclasses
 import math
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,6 +17,9 @@ from ...memory import checks
 from ...memory.nest import Nest
 from .dense import Dense, Noise
 from .encoders import Custom, example_batch, make_encoder
+from .impala import Impala
+from .implicit import QuantileEmbedding, even_levels
+from .recurrent import Core
 
 # A weight takes four bytes in each network, in the gradient and in the optimizer's two averages.
 BYTES_PER_WEIGHT = 20
@@ -30,29 +35,68 @@ class QNetwork(nn.Module):
     ) -> None:
         super().__init__()
         self.encoder = make_encoder(space, config) if encoder is None else Custom(encoder, space)
+        if config.impala_width and not any(isinstance(m, Impala) for m in self.encoder.modules()):
+            raise ValueError(f"impala_width needs an image and no network of your own, not {space}")
         self._config = config
-        self._per_action = () if config.distribution == "none" else (config.atoms,)
+        is_implicit = config.distribution == "implicit"  # It has one output, run once an atom.
+        self._per_action = () if config.distribution == "none" or is_implicit else (config.atoms,)
         per_action = math.prod(self._per_action)
         widths = (_feature_count(self.encoder, space), *config.hidden)
         _require_room((*widths, actions * per_action), config)
         split = max(0, len(widths) - 2)  # Each dueling stream has a last hidden layer of its own.
-        self.trunk = _layers(widths[: split + 1], config)
-        self.advantage = _layers(widths[split:], config, actions * per_action)
-        self.value = _layers(widths[split:], config, per_action) if config.dueling else None
+        # A recurrent state is stored and used again, so no noise may come before it.
+        plain = dataclasses.replace(config, noisy=False) if config.recurrent else config
+        self.trunk = _layers(widths[: split + 1], plain)
+        self.core = Core(widths[split], config.recurrent_units) if config.recurrent else None
+        head = (config.recurrent_units if config.recurrent else widths[split], *widths[split + 1 :])
+        self.embedding = QuantileEmbedding(head[0]) if is_implicit else None
+        self.advantage = _layers(head, config, actions * per_action)
+        self.value = _layers(head, config, per_action) if config.dueling else None
         self.register_buffer("atoms", _atoms(config), persistent=False)
         dense = [module for module in self.modules() if isinstance(module, Dense)]
         self.noise_sizes = [size for layer in dense for size in layer.noise_sizes]
         if config.init == "xavier":
             _xavier(dense if encoder is not None else self.modules())
 
-    def forward(self, obs: Nest, noise: Tensor | None = None) -> Tensor:
-        """`noise` comes from `draw_noise`. Without it, noisy layers use their mean weights."""
+    def forward(
+        self, obs: Nest, noise: Tensor | None = None, levels: Tensor | None = None
+    ) -> Tensor:
+        """`noise` comes from `draw_noise`. Without it, noisy layers use their mean weights.
+
+        An implicit head gives the quantiles at `levels`, which by default are evenly spaced.
+        """
+        if self.core is not None:
+            raise ValueError("a recurrent network needs its state. Call its step(obs, state).")
+        draws = self.split_noise(noise)
+        return self.head(self.features(obs, draws), draws, levels)
+
+    def step(self, obs: Nest, state: Tensor, noise: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """For a recurrent network: its outputs, and its next state."""
+        assert self.core is not None
+        state = self.core.step(self.features(obs), state)
+        return self.head(state, self.split_noise(noise)), state
+
+    def split_noise(self, noise: Tensor | None) -> Noise:
+        """The noise of one pass, as the layers take it in turn."""
+        return None if noise is None else iter(noise.split(self.noise_sizes))
+
+    def features(self, obs: Nest, draws: Noise = None) -> Tensor:
+        """The encoder, and all hidden layers but the last."""
         x = self.encoder(obs)
         scale = self._config.encoder_grad_scale
         if scale != 1 and x.requires_grad:
             x.register_hook(lambda gradient: gradient * scale)
-        draws = None if noise is None else iter(noise.split(self.noise_sizes))
-        x = _through(self.trunk, x, draws)
+        return _through(self.trunk, x, draws)
+
+    def head(self, x: Tensor, draws: Noise = None, levels: Tensor | None = None) -> Tensor:
+        """The last hidden layer, and the outputs."""
+        if self.embedding is None:
+            return self._streams(x, draws)
+        levels = even_levels(self._config.atoms, x.device) if levels is None else levels
+        x = self.embedding(x, levels)
+        return self._streams(x.flatten(0, 1), draws).unflatten(0, (-1, x.shape[1])).mT
+
+    def _streams(self, x: Tensor, draws: Noise) -> Tensor:
         advantage = self._by_action(_through(self.advantage, x, draws))
         if self.value is None:
             return advantage
@@ -66,7 +110,7 @@ class QNetwork(nn.Module):
         """The Q-values, of shape (rows, actions): for a distribution, its mean."""
         if self.atoms is not None:
             return (outputs.softmax(dim=2) * self.atoms).sum(dim=2)
-        if self._config.distribution == "quantile":
+        if self._config.distribution != "none":
             return outputs.mean(dim=2)
         return outputs
 
@@ -76,8 +120,9 @@ class QNetwork(nn.Module):
         return [*self.parameters(), *self.buffers()]
 
     def training_mode(self) -> AbstractContextManager:
-        """Turns on dropout and the like, which only a user's encoder can have."""
-        return _training(self.encoder) if isinstance(self.encoder, Custom) else nullcontext()
+        """Turns on a user's dropout and the like, and lets spectral norms follow the weights."""
+        has_modes = isinstance(self.encoder, Custom) or self._config.spectral_norm
+        return _training(self.encoder) if has_modes else nullcontext()
 
     def draw_noise(self, rng: np.random.Generator) -> np.ndarray:
         """The noise of all layers for one pass."""
@@ -133,6 +178,12 @@ def _feature_count(encoder: nn.Module, space: Space) -> int:
 
 def _xavier(modules: Iterable[nn.Module]) -> None:
     for module in modules:
-        if isinstance(module, Dense | nn.Conv2d):
-            nn.init.xavier_uniform_(module.weight)
+        if isinstance(module, Dense | nn.Conv2d | nn.Linear):
+            nn.init.xavier_uniform_(_own_weight(module))
             nn.init.zeros_(module.bias)  # type: ignore[arg-type]
+
+
+def _own_weight(layer: Any) -> Tensor:
+    """Behind a spectral norm, `weight` is only computed from it."""
+    is_normalized = hasattr(layer, "parametrizations")
+    return layer.parametrizations.weight.original if is_normalized else layer.weight

@@ -6,6 +6,7 @@ from .categorical import Categorical
 from .cloning import Cloning
 from .conservative import Conservative
 from .mean import Mean
+from .munchausen import Munchausen
 from .quantile import Quantile
 
 __all__ = ["Rule"]
@@ -15,13 +16,16 @@ def built_in_rule(config: AgentConfig) -> Rule:
     """The rule that the settings ask for."""
     if config.cloning:
         return Cloning()
-    rule = _rule_for_the_head(config)
+    # A softmax policy has no best action for a second network to choose.
+    rule = _rule_for_the_head(config, config.double and not config.munchausen)
+    if config.munchausen:
+        rule = Munchausen(rule, config.munchausen, config.temperature)
     return Conservative(rule, config.conservative) if config.conservative else rule
 
 
-def _rule_for_the_head(config: AgentConfig) -> Rule:
+def _rule_for_the_head(config: AgentConfig, double: bool) -> Rule:
     if config.distribution == "categorical":
-        return Categorical(config.double)
-    if config.distribution == "quantile":
-        return Quantile(config.double, config.huber_threshold)
-    return Mean(config.double, config.loss, config.huber_threshold)
+        return Categorical(double)
+    if config.distribution in ("quantile", "implicit"):
+        return Quantile(double, config.huber_threshold)
+    return Mean(double, config.loss, config.huber_threshold)

@@ -9,6 +9,7 @@ from .bootstrap import next_outputs, of_action
 from .q_function import QFunction
 
 LARGEST_PRIORITY = 100.0  # dqn_zoo's cap on a cross-entropy that is used as a priority.
+WHOLE = 2.0**60  # A probability of 1, as a whole number.
 
 
 class Categorical(Rule):
@@ -32,13 +33,18 @@ class Categorical(Rule):
 def project(points: Tensor, probabilities: Tensor, atoms: Tensor) -> Tensor:
     """Share the probability at each point between its two nearest atoms (equation 7).
 
-    `points`, `probabilities` and the result have shape (rows, atoms). It is a matrix product,
-    because a GPU would add scattered shares in another order each time.
+    `points`, `probabilities` and the result have shape (rows, atoms). The shares are added up as
+    whole numbers, because a GPU adds them in another order each time, and floats would show it.
     """
     last = len(atoms) - 1
     position = ((points - atoms[0]) / (atoms[-1] - atoms[0]) * last).clamp(0, last)
-    distance = (position[:, :, None] - torch.arange(len(atoms), device=atoms.device)).abs_()
-    return (probabilities[:, None] @ (1 - distance).relu_()).squeeze(1)
+    below = position.long().clamp(0, last - 1)
+    past = position - below
+    shares = torch.cat([probabilities * (1 - past), probabilities * past], dim=1)
+    places = torch.cat([below, below + 1], dim=1)
+    sums = torch.zeros_like(below).scatter_add_(1, places, (shares * WHOLE).long())
+    # A NaN has no whole number, and must still reach the loss.
+    return sums.to(shares.dtype) / WHOLE + 0 * shares.sum(dim=1, keepdim=True)
 
 
 def cross_entropy(logits: Tensor, goal: Tensor) -> Tensor:

@@ -20,12 +20,19 @@ class QFunction:
 
     Attributes:
         network: The torch module itself.
+        levels: Those at which an implicit head gives its quantiles, of shape (rows, atoms).
     """
 
     def __init__(
-        self, network: QNetwork, noise: Tensor | None, learning_noise: Tensor | None, learns: bool
+        self,
+        network: QNetwork,
+        noise: Tensor | None = None,
+        learning_noise: Tensor | None = None,
+        levels: Tensor | None = None,
+        learns: bool = False,
     ) -> None:
         self.network = network
+        self.levels = levels
         self._noise = noise
         self._learning_noise = learning_noise
         self._learns = learns
@@ -40,15 +47,24 @@ class QFunction:
             return self._ahead[1]()
         if self._learns and torch.is_grad_enabled():
             with self.network.training_mode():
-                return self.network(obs, self._learning_noise)
+                return self._forward(obs, self._learning_noise)
         with torch.no_grad():
-            return self.network(obs, self._noise)
+            return self._forward(obs, self._noise)
+
+    def _forward(self, obs: Nest, noise: Tensor | None) -> Tensor:
+        if self.levels is None:  # A network of the user's may take no levels.
+            return self.network(obs, noise)
+        return self.network(obs, noise, self.levels)
 
     def keep(self, obs: Nest) -> Tensor:
         """`outputs(obs)`, which later calls with the same `obs` get without another pass."""
         outputs = self.outputs(obs)
-        self._ahead = obs, lambda: outputs
+        self.answer(obs, outputs)
         return outputs
+
+    def answer(self, obs: Nest, outputs: Tensor) -> None:
+        """Let later calls with the same `obs` get these outputs."""
+        self._ahead = obs, lambda: outputs
 
     def look_ahead(self, obs: Nest, hand_out: HandOut) -> None:
         """Let another thread start on `outputs(obs)`."""

@@ -19,20 +19,6 @@ BITS = {"env_kwargs": {"bits": 4}, "hindsight": True}
 BIT_FLIPPING = f"{ROOT}/examples/bit_flipping.py:BitFlipping"
 
 
-@pytest.fixture
-def batches(monkeypatch):
-    """Each update's batch."""
-    learn = DQN.learn
-    seen = []
-
-    def noting(agent, batch, updates=1):
-        seen.extend(batch[rows] for rows in np.split(np.arange(len(batch)), updates))
-        return learn(agent, batch, updates)
-
-    monkeypatch.setattr(DQN, "learn", noting)
-    return seen
-
-
 @pytest.mark.setting("hindsight")
 def test_hindsight_learns_what_plain_dqn_does_not():
     example = runpy.run_path(str(ROOT / "examples/bit_flipping.py"))
@@ -96,7 +82,7 @@ def test_each_memory_gets_the_priorities_of_its_own_rows(monkeypatch):
             partial(Count, 5, pay=1), **settings, prioritized=True, alpha=1,
             callbacks=[At(400, lambda run: sources.append(run.source))],
         )  # fmt: skip
-    for memory, priority in ((result.memory, 1), (sources[0].shown.memory, 7)):
+    for memory, priority in ((result.memory, 1), (sources[0].memories[1], 7)):
         np.testing.assert_allclose(memory._contents.shares(), priority, rtol=1e-4)
 
 

@@ -18,5 +18,10 @@ def run(arguments: argparse.Namespace) -> None:
     agent = models.load_agent(arguments.run, "cpu")
     agent.export(arguments.out)
     print(f"Wrote {arguments.out}. It takes a batch of observations and gives their Q-values.")
+    if agent.config.recurrent:
+        print(
+            f"It also takes a state of {agent.config.recurrent_units} floats for each, which is "
+            "zeros at an episode's start, and gives the next state."
+        )
     if agent.env_setup.get("settings", {}).get("wrappers") or agent.env_setup.get("statistics"):
         print(f"Give it observations as the run's wrappers did. Its metadata has them, as {SETUP}.")

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...memory.nest import Nest, map_leaves
+from ...memory.sequences import STATE
 from .adapter import ENDING, Ending
 
 # A seeded reset reloads an Atari game, which takes as long as a thousand steps.
@@ -57,6 +58,8 @@ class Player:
         self.began_at = [0] * self.count
         self.seeds = [0] * self.count
         self.seeded_at = [0] * self.count
+        self.state: np.ndarray | None = None  # A recurrent agent's, before it has seen `obs`.
+        self._next_state: np.ndarray | None = None  # After it has, until the step is taken.
         self._mask_key = mask_key
         self._steps_per_seed = ATARI_STEPS_PER_SEED if self.is_atari else 0
 
@@ -78,6 +81,13 @@ class Player:
         """A seed for the next episode."""
         return _new_seed(self.rng)
 
+    def choose(self, agent: Any, epsilon: float, **options: Any) -> Nest:
+        """The agent's action for each copy. `options` are those of `DQN.act`."""
+        if agent.config.recurrent:
+            self.state = agent.new_state(self.count) if self.state is None else self.state
+            options["state"] = self._next_state = self.state.copy()
+        return agent.act(self.obs, epsilon, mask=self.mask, **options)
+
     def step(self, actions: Nest) -> list[Episode]:
         """Returns the episodes that ended. Their copies have already been reset."""
         ended = self.advance(actions)
@@ -90,7 +100,9 @@ class Player:
 
     def advance(self, actions: Nest) -> list[int]:
         """Step every copy, and return the numbers of those that ended."""
-        self.obs, reward, terminated, truncated, info = self.env.step(actions)
+        extras = None if self.state is None else {STATE: self.state}
+        self.obs, reward, terminated, truncated, info = self.env.step(actions, extras=extras)
+        self.state = self._next_state
         self.last_outcome = (reward, terminated, truncated, info)
         self.returns += reward
         self.clock += 1
@@ -119,6 +131,8 @@ class Player:
         options = None if mask.all() else {"reset_mask": mask}
         self.obs, _ = self.env.reset(seed=seed, options=options)
         self.returns[mask] = 0
+        if self.state is not None:
+            self.state[mask] = 0
         for i, new_seed in seeds.items():
             self.began_at[i] = self.clock
             if new_seed is not None:

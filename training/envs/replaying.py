@@ -4,6 +4,7 @@ Envs cannot be saved reliably, but one that honours its seed does the same again
 the same seed and actions. So a checkpoint interrupts no episode and changes nothing.
 """
 
+import copy
 import warnings
 import zlib
 from collections import deque
@@ -76,6 +77,7 @@ class ReplayablePlayer(Player):
             "last_keys": self.env.open_episodes(),
             "statistics": self.statistics.state_dict(),
             "may_swallow_fire": self._may_swallow_fire,
+            "recurrent_state": copy.copy(self.state),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -88,6 +90,7 @@ class ReplayablePlayer(Player):
         astray = self._replay(state)
         self.statistics.end_replay()
         self.env.recording = True
+        self.state = copy.copy(state.get("recurrent_state"))
         self.rng.bit_generator.state = state["generator"]
         now = list(zip(self._checksums_with_obs(), self.returns.tolist(), strict=True))
         then = list(zip(state["checksums"], state["returns"], strict=True))

@@ -39,7 +39,7 @@ def for_new_run(source: str | os.PathLike[str] | None, settings: dict[str, Any])
     if values.get("offline"):
         return build(source, _for_offline(values, has_preset) | given)
     if not has_preset:
-        picked = read(preset_for(values.get("env", Config.env)))
+        picked = _picked(values)
         if source:  # The file may be an earlier run's, which acted and learned in turn.
             picked.pop("overlap", None)
         values = picked | values
@@ -49,11 +49,21 @@ def for_new_run(source: str | os.PathLike[str] | None, settings: dict[str, Any])
     return build(source, values)
 
 
+def _picked(values: dict[str, Any]) -> dict[str, Any]:
+    preset = preset_for(values.get("env", Config.env))
+    if not values.get("recurrent"):
+        return read(preset)
+    return (read(preset) if preset == "atari" else {}) | read("recurrent")
+
+
 def _for_offline(values: dict[str, Any], has_preset: bool) -> dict[str, Any]:
     """An offline run has no env by default, and takes nothing about acting from its preset."""
     values = {"env": ""} | values
     if not has_preset:
-        values = (read("atari") if is_atari(values["env"]) else {}) | read("cql") | values
+        picked = (read("atari") if is_atari(values["env"]) else {}) | read("cql")
+        if values.get("recurrent"):  # Its batch counts sequences.
+            picked["batch_size"] = read("recurrent")["batch_size"]
+        values = picked | values
     if not (values["env"] or values.get("eval_env")):
         values |= {"score": "last", "validate_every": 0, "eval_episodes": 0}
     return values | NEVER_ACTING

@@ -1,0 +1,23 @@
+"""The layer that gives a network a state from step to step."""
+
+import torch
+from torch import Tensor, nn
+
+
+class Core(nn.GRU):
+    """One GRU layer (Cho et al. 2014). Its output at a step is also its next state."""
+
+    def __init__(self, inputs: int, units: int) -> None:
+        super().__init__(inputs, units, batch_first=True, dtype=torch.float32)
+
+    def unroll(self, features: Tensor, state: Tensor) -> Tensor:
+        """From (rows, steps, features) and (rows, units), to the state after each step."""
+        return self(features, state[None].contiguous())[0]
+
+    def step(self, features: Tensor, state: Tensor) -> Tensor:
+        """One step of `unroll`, written out so that it can be exported for any number of rows."""
+        reset, keep, new = (features @ self.weight_ih_l0.T + self.bias_ih_l0).chunk(3, dim=1)
+        recalled = (state @ self.weight_hh_l0.T + self.bias_hh_l0).chunk(3, dim=1)
+        reset = torch.sigmoid(reset + recalled[0])
+        keep = torch.sigmoid(keep + recalled[1])
+        return keep * state + (1 - keep) * torch.tanh(new + reset * recalled[2])
