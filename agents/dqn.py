@@ -142,7 +142,8 @@ class DQN:
             return Noises(None, None, None, *levels)
         target = self.online.draw_noise(self._rng)
         learning = self.online.draw_noise(self._rng)
-        choosing = self.online.draw_noise(self._rng) if self.config.double else learning
+        has_own_noise = self.config.double and not self.config.noise_shared
+        choosing = self.online.draw_noise(self._rng) if has_own_noise else learning
         return Noises(target, learning, choosing, *levels)
 
     @torch.no_grad()

@@ -4,6 +4,7 @@ import functools
 import json
 from collections.abc import Iterable
 
+from .earlier import EARLIER
 from .files import PRESETS, load
 from .schema import Config, settings_that
 
@@ -41,4 +42,8 @@ def _departures(config: Config, preset: str) -> list[str]:
     keys = settings_that("in_protocol")
     if not config.overlap:  # Learning in turn is the exact order, so it departs from no preset.
         keys.remove("overlap")
-    return [key for key in keys if getattr(config, key) != getattr(_preset(preset), key)]
+    departures = [key for key in keys if getattr(config, key) != getattr(_preset(preset), key)]
+    earlier = EARLIER.get(preset, {})
+    if all(getattr(config, key) == value for key, value in earlier.items()):
+        return [key for key in departures if key not in earlier]  # The run is from before them.
+    return departures

@@ -92,6 +92,7 @@ class MemoryConfig(Settings):
     alpha: float = setting(0.6, "exponent of the priorities", 0, 1)
     beta: float = setting(0.4, "exponent of the importance weights when learning starts", 0, 1)
     beta_steps: int = setting(0, "the step at which beta reaches 1; 0 keeps it fixed")
+    skip_newest: int = setting(0, "never sample this many newest rows, whose windows are short")
     preload: str = setting(
         "", "a saved memory, a run's folder or a Minari dataset to start with", names="file"
     )
@@ -144,6 +145,8 @@ class AgentConfig(Settings):
     noisy: bool = setting(False, "explore with factorised noise in the dense layers")
     noise_sigma: float = setting(0.5, "the first scale of that noise", 0, 100)
     noise_truncated: bool = setting(False, "draw that noise from a normal cut off at 2")
+    noise_bias_by_outputs: bool = setting(False, "scale a bias's noise by outputs, not by inputs")
+    noise_shared: bool = setting(False, "double: choose the next action with the learning noise")
     recurrent: bool = setting(False, "keep a state from step to step, in a GRU (R2D2)")
     recurrent_units: int = setting(128, "the size of that state", 1, 4096)
     munchausen: float = setting(0.0, "weight of the Munchausen bonus, such as 0.9", 0, 1)
@@ -266,6 +269,8 @@ class Config(EvalConfig, AgentConfig, ScheduleConfig, MemoryConfig, EnvConfig, R
             raise ConfigError(
                 "hindsight and recurrent do not combine: a stored state has seen the real goal"
             )
+        if self.skip_newest and (self.hindsight or self.recurrent):
+            raise ConfigError("hindsight and recurrent draw their own rows: set skip_newest to 0")
         if self.anneal_steps and 1 in (self.gamma, self.gamma_start):
             raise ConfigError("1 - gamma anneals by a constant factor: set both gammas below 1")
         if self.demonstration_share and not self.preload:

@@ -241,6 +241,21 @@ def write_frames(
                 _stamp(heap, space, blocks, leaf, next_ids[j], first_key + i)
 
 
+@helper
+def _copy_bare(
+    heap: Heap, leaf: Any, ids: np.ndarray, side: int, slots: np.ndarray, target: int
+) -> None:
+    """Frames that are not packed need no decoding."""
+    for slot in slots:
+        for j in range(leaf.frames):
+            source = _address(heap, np.int64(ids[slot, side, leaf.column + j]))
+            if leaf.nbytes <= 16:  # A call would cost more than such a copy.
+                copy_up_to16(target, source, leaf.nbytes)
+            else:
+                copy(target, source, leaf.nbytes)
+            target += leaf.nbytes
+
+
 @long_kernel
 def read_frames(
     data: np.ndarray, shift: int, leaves: np.ndarray, which: int,
@@ -248,14 +263,18 @@ def read_frames(
 ) -> None:  # fmt: skip
     """Decode one leaf into `out`: the obs of the slots `first`, then the next_obs of `last`."""
     heap, leaf = (np.int64(data.ctypes.data), shift), leaves[which]
+    if not leaf.packed:
+        middle = np.int64(out.ctypes.data) + len(first) * leaf.frames * leaf.nbytes
+        _copy_bare(heap, leaf, ids, 0, first, np.int64(out.ctypes.data))
+        _copy_bare(heap, leaf, ids, 1, last, middle)
+        return
     wanted = np.empty((len(first), 2 * leaf.frames), np.int64)
     targets, chain = np.empty(2 * leaf.frames, np.int64), np.empty(MAX_CHAIN, np.int64)
     for i in range(len(first)):  # A loop of its own, so that the cache misses overlap.
         for j in range(leaf.frames):
             wanted[i, j] = ids[first[i], 0, leaf.column + j]
             wanted[i, leaf.frames + j] = ids[last[i], 1, leaf.column + j]
-    if leaf.packed:
-        _touch_headers(heap, leaf.nbytes, wanted.ravel().copy())
+    _touch_headers(heap, leaf.nbytes, wanted.ravel().copy())
     for i in range(len(first)):
         for j in range(leaf.frames):
             targets[j] = np.int64(out.ctypes.data) + (i * leaf.frames + j) * leaf.nbytes

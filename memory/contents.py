@@ -1,7 +1,7 @@
 """All that a memory holds, and the operations on it. `ReplayMemory` checks their arguments."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -23,15 +23,6 @@ Leaves = list[np.ndarray]
 Parts = tuple[Nest, Nest, Any, Any]
 # The reward, terminated and truncated.
 Outcome = tuple[Any, Any, Any]
-
-
-class Futures(NamedTuple):
-    """For some rows of a batch: each step of their windows, and a state that came later."""
-
-    rows: np.ndarray
-    steps: Batch  # One window after another.
-    mask: np.ndarray  # Of shape (rows, n_step): which steps each window has.
-    later_obs: Nest  # The `next_obs` of the row's first step, or of a later one in its episode.
 
 
 class Contents:
@@ -208,7 +199,7 @@ class Contents:
         return self.store.layout.obs.build([leaf[:n].copy() for leaf in self.held_out])
 
     def _hold_out(self, n: int, held: int) -> None:
-        store = self._filled_store()
+        store = self.filled_store()
         size = len(self.rows)
         if n > size:
             raise ValueError(f"cannot hold out {n:,} of {size:,} states. Add more first.")
@@ -223,10 +214,12 @@ class Contents:
     # Reading
 
     @reads
-    def sample(self, n: int, replace: bool, beta: float | None, n_step: int, gamma: float) -> Batch:
+    def sample(
+        self, n: int, replace: bool, beta: float | None, skipped: int, n_step: int, gamma: float
+    ) -> Batch:
         """Draw `n` windows of up to `n_step` steps."""
-        store = self._filled_store()
-        slots, weight = self._draw(store, n, replace, beta, 1)
+        store = self.filled_store()
+        slots, weight = self.draw(store, n, replace, beta, 1, skipped)
         return store.read(slots, weight, n_step, gamma)
 
     @reads
@@ -234,53 +227,16 @@ class Contents:
         self, n: int, length: int, replace: bool, beta: float | None, gamma: float
     ) -> tuple[Batch, np.ndarray]:
         """The real steps of `n` sequences, one after another, and the mask that places them."""
-        store = self._filled_store()
-        starts, weight = self._draw(store, n, replace, beta, length)
+        store = self.filled_store()
+        starts, weight = self.draw(store, n, replace, beta, length)
         slots = self.rows.sequences(starts, length)
         mask = slots != NONE
         return store.read(slots[mask], weight.repeat(mask.sum(axis=1)), 1, gamma), mask
 
-    @reads
-    def sample_with_history(
-        self, n: int, beta: float | None, burn_in: int, length: int, n_step: int, gamma: float
-    ) -> tuple[Batch, np.ndarray, np.ndarray, np.ndarray]:
-        """The real steps of `n` sequences, and three arrays of shape (n, steps).
-
-        They say which steps are real, which are learned, and how many steps each window spans.
-        """
-        store = self._filled_store()
-        columns = np.arange(burn_in + length + n_step - 1)
-        drawn, weight = self._draw(store, n, True, beta, len(columns))
-        places = self.randomness.generator().integers(length, size=len(drawn))
-        firsts, back = self.rows.earlier(drawn, burn_in + places)
-        start = np.maximum(back - places, 0)[:, None]  # An episode's start shortens the burn-in.
-        slots = self.rows.sequences(firsts, len(columns))
-        mask = (slots != NONE) & (columns < start + length + n_step - 1)
-        is_learned = mask & (start <= columns) & (columns < start + length)
-        windows = np.minimum(mask.sum(axis=1, keepdims=True) - columns, n_step) * is_learned
-        steps = store.read(slots[mask], weight.repeat(mask.sum(axis=1)), n_step, gamma)
-        return steps, mask, is_learned, windows
-
-    @reads
-    def sample_futures(
-        self, n: int, beta: float | None, n_step: int, gamma: float, share: float
-    ) -> tuple[Batch, Futures]:
-        """Draw `n` windows, and look ahead from each with the chance `share`."""
-        store = self._filled_store()
-        slots, weight = self._draw(store, n, True, beta, n_step + 2)
-        chances, how_far = self.randomness.generator().random((2, len(slots)))
-        rows = np.flatnonzero(chances < share)
-        windows = self.rows.sequences(slots[rows], n_step)
-        mask = windows != NONE
-        steps = store.read(windows[mask], np.ones(mask.sum(), np.float32), 1, gamma)
-        later = self.rows.later(slots[rows], how_far[rows])
-        _, later_obs = store.frames.read(store.ids, later, later)
-        futures = Futures(rows, steps, mask, store.layout.obs.build(later_obs))
-        return store.read(slots, weight, n_step, gamma), futures
-
-    def _draw(
-        self, store: Store, n: int, replace: bool, beta: float | None, length: int
+    def draw(
+        self, store: Store, n: int, replace: bool, beta: float | None, length: int, skipped: int = 0
     ) -> tuple[np.ndarray, np.ndarray]:
+        """Slots and their weights, if there is room to read `length` rows for each."""
         n = checks.count("the batch size", n)
         size = len(self.rows)
         _require_room(store, n * length)
@@ -288,12 +244,16 @@ class Contents:
             raise ValueError(f"cannot draw {n:,} distinct rows from {size:,}. Add more first.")
         if beta is not None:
             beta = checks.fraction("beta", beta)
+        if skipped:
+            skipped = min(checks.count("skip_newest", skipped, 0), size - 1)
         rng = self.randomness.generator()
         if priorities := self.priorities:
-            draw = priorities.draw if replace else priorities.draw_distinct
-            return draw(n, priorities.settings.beta if beta is None else beta, rng)
+            beta = priorities.settings.beta if beta is None else beta
+            if not replace:
+                return priorities.draw_distinct(n, beta, rng)
+            return priorities.draw(n, beta, rng, skipped)
         if replace:  # Several times faster than `integers`, with a bias below one in a million.
-            positions = (rng.random(n) * size).astype(np.int64)
+            positions = (rng.random(n) * (size - skipped)).astype(np.int64)
         else:
             positions = rng.choice(size, n, replace=False)
         return self.rows.slots(positions), np.ones(n, np.float32)
@@ -301,7 +261,7 @@ class Contents:
     @reads
     def transitions(self, wanted: slice, n_step: int, gamma: float) -> Batch:
         """A slice of the rows, oldest first."""
-        store = self.store or self._filled_store()
+        store = self.store or self.filled_store()
         positions = np.arange(*wanted.indices(len(self.rows)))
         _require_room(store, len(positions))
         weight = np.ones(len(positions), np.float32)
@@ -313,7 +273,8 @@ class Contents:
         slots = self.rows.all_slots()
         return self.priorities.values()[slots] if self.priorities else np.ones(len(slots))
 
-    def _filled_store(self) -> Store:
+    def filled_store(self) -> Store:
+        """The store, or an error if it has no row."""
         if self.store is None or not len(self.rows):
             raise ValueError("the memory is empty. Step a captured env, or call add, first.")
         return self.store

@@ -57,6 +57,7 @@ class Field:
         self.name, self.template, self.exact_dtype = name, template, exact_dtype
         self.leaves: list[Leaf] = leaves(template)
         self._is_leaf = isinstance(template, Leaf)
+        self._is_flat = isinstance(template, dict) and list(template.values()) == self.leaves
 
     def arrays(self, value: Nest, batch: Shape = ()) -> list[np.ndarray]:
         """The leaves of `value`, checked against this field, with `batch` axes in front."""
@@ -72,7 +73,9 @@ class Field:
     def build(self, arrays: list[np.ndarray]) -> Nest:
         if self._is_leaf:
             return arrays[0]
-        return rebuild(self.template, arrays) if self.template != {} else {}
+        if self._is_flat:
+            return dict(zip(self.template, arrays, strict=True))
+        return rebuild(self.template, arrays)
 
     def reshaped(self, change: Any) -> "Field":
         template = map_leaves(lambda leaf: replace(leaf, shape=change(leaf.shape)), self.template)

@@ -127,15 +127,20 @@ class Frames:
         self, ids: np.ndarray, first: np.ndarray, last: np.ndarray
     ) -> tuple[list[np.ndarray], list[np.ndarray]]:
         """The leaves of obs at the slots `first`, and those of next_obs at the slots `last`."""
-        n, obs, next_obs = len(first), [], []
-        for which, cut in enumerate(self.cuts):
-            size = cut.leaf.nbytes
-            out = np.empty(2 * n * size + codec.SLACK, np.uint8)
-            codec.read_frames(self.data, self.shift, self.leaves, which, ids, first, last, out)
-            both = cut.view(out[: 2 * n * size].reshape(2 * n, size))
-            obs.append(both[:n])
-            next_obs.append(both[n:])
-        return obs, next_obs
+        pairs = [self.read_leaf(which, ids, first, last) for which in range(len(self.cuts))]
+        return [obs for obs, _ in pairs], [next_obs for _, next_obs in pairs]
+
+    def read_leaf(
+        self, which: int, ids: np.ndarray, first: np.ndarray, last: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """`read`, for one leaf."""
+        n = len(first)
+        cut = self.cuts[which]
+        size = cut.leaf.nbytes
+        out = np.empty(2 * n * size + codec.SLACK, np.uint8)
+        codec.read_frames(self.data, self.shift, self.leaves, which, ids, first, last, out)
+        both = cut.view(out[: 2 * n * size].reshape(2 * n, size))
+        return both[:n], both[n:]
 
     def adopt(self, data: np.ndarray, ids: np.ndarray, keys: np.ndarray) -> None:
         """Take over a heap read from a file, after checking every frame that a row names."""

@@ -2,15 +2,26 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from .batch import Batch, kind_of_rows
+from .batch import kind_of_rows
 from .nest import Nest, map_leaves, take
 
 ACHIEVED = "achieved_goal"
 DESIRED = "desired_goal"
+
+
+class Steps(NamedTuple):
+    """What is stored of some single steps, as far as goals go."""
+
+    achieved: Nest  # By each step.
+    real_goals: Callable[[], Nest]  # Few calls need them.
+    reward: np.ndarray
+    terminated: np.ndarray
+    ended: np.ndarray  # Terminated or truncated.
+    columns: dict[str, Nest]  # Their extras.
 
 
 class Goals:
@@ -40,22 +51,21 @@ class Goals:
             )
         self._has_checked_parts = True
 
-    def outcomes(self, steps: Batch, goals: Nest) -> tuple[np.ndarray, np.ndarray]:
+    def outcomes(self, steps: Steps, goals: Nest) -> tuple[np.ndarray, np.ndarray]:
         """Each step's reward with the new goal, and whether it would have ended the episode."""
-        achieved = steps.next_obs[ACHIEVED]
-        real_goals = steps.obs[DESIRED]
+        achieved = steps.achieved
         infos = _infos(steps)
         if not self._has_checked_rewards:
-            _require_same_rewards(self._reward(achieved, real_goals, infos), steps.reward)
+            _require_same_rewards(self._reward(achieved, steps.real_goals(), infos), steps.reward)
             self._has_checked_rewards = True
         rewards = self._reward(achieved, goals, infos)
         if self._terminated:
             by_new_goal = self._terminated(achieved, goals, infos) != 0
-            by_real_goal = self._terminated(achieved, real_goals, infos) != 0
+            by_real_goal = self._terminated(achieved, steps.real_goals(), infos) != 0
         else:
             at_goal = self._reward(achieved, achieved, infos)
             reached_real_goal = steps.reward == at_goal.astype(np.float32)
-            if (reached_real_goal & ~(steps.terminated | steps.truncated)).any():
+            if (reached_real_goal & ~steps.ended).any():
                 self.ends_at_goal = False
             by_new_goal = (rewards == at_goal) & self.ends_at_goal
             by_real_goal = reached_real_goal & self.ends_at_goal
@@ -93,12 +103,11 @@ class Batched:
             ) from error
 
 
-def _infos(steps: Batch) -> np.ndarray:
+def _infos(steps: Steps) -> np.ndarray:
     """As Stable-Baselines3 passes them: an array with a dict for each step."""
-    columns = steps.extras | steps.next_extras
-    infos = np.empty(len(steps), object)
-    if columns:
-        infos[:] = [take(columns, i) for i in range(len(steps))]
+    infos = np.empty(len(steps.reward), object)
+    if steps.columns:
+        infos[:] = [take(steps.columns, i) for i in range(len(infos))]
     else:
         infos.fill({})
     return infos

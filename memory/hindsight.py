@@ -3,14 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from . import checks
 from .batch import Batch
-from .contents import Futures
-from .goals import ACHIEVED, DESIRED, Goals
+from .goals import Goals
 from .inside import contents_of
-from .nest import Nest, map_leaves, take
+from .relabelling import sample_relabelled
 from .replay import ReplayMemory
 
 
@@ -50,37 +47,9 @@ class Hindsight:
 
     def sample(self, n: int, *, beta: float | None = None) -> Batch:
         """As `memory.sample`. Give the batch's keys to `memory.update_priorities` as usual."""
-        memory = self.memory
-        contents = contents_of(memory)
-        batch, futures = contents.sample_futures(n, beta, memory.n_step, memory.gamma, self.share)
-        self._goals.require_parts(batch.obs)
-        if len(futures.rows):
-            self._relabel(batch, futures)
-        return batch
-
-    def _relabel(self, batch: Batch, futures: Futures) -> None:
-        rows, steps, mask, later_obs = futures
-        gamma = self.memory.gamma
-        goals = later_obs[ACHIEVED]
-        rewards = np.zeros(mask.shape)
-        ends = np.zeros(mask.shape, bool)
-        rewards[mask], ends[mask] = self._goals.outcomes(steps, take(goals, mask.nonzero()[0]))
-
-        # A window stops at the first step that ends the episode under its new goal.
-        counts = mask & (ends.cumsum(axis=1) == ends)
-        length = counts.sum(axis=1)
-        last = mask.sum(axis=1).cumsum() - mask.sum(axis=1) + length - 1
-        terminated = ends.any(axis=1)
-
-        batch.reward[rows] = (rewards * counts) @ gamma ** np.arange(mask.shape[1])
-        batch.discount[rows] = np.where(terminated, 0, gamma**length)
-        batch.terminated[rows] = terminated
-        # An episode that ended at its real goal was, for another goal, only cut short.
-        batch.truncated[rows] = steps.truncated[last] | (steps.terminated[last] & ~terminated)
-        _put(batch.next_obs, rows, take(steps.next_obs, last))
-        _put(batch.next_extras, rows, take(steps.next_extras, last))
-        _put(batch.obs[DESIRED], rows, goals)
-        _put(batch.next_obs[DESIRED], rows, goals)
+        return sample_relabelled(
+            contents_of(self.memory), self.memory, self._goals, self.share, n, beta
+        )
 
     def state_dict(self) -> dict[str, Any]:
         """What it has found out about the env."""
@@ -89,7 +58,3 @@ class Hindsight:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """The inverse of `state_dict`."""
         self._goals.ends_at_goal = state["ends_at_goal"]
-
-
-def _put(nest: Nest, rows: np.ndarray, values: Nest) -> None:
-    map_leaves(lambda leaf, value: leaf.__setitem__(rows, value), nest, values)

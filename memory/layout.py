@@ -8,7 +8,7 @@ import numpy as np
 
 from . import checks
 from .fields import Field, Leaf, Shape, from_json, template_of, to_json
-from .nest import Nest
+from .nest import Nest, rebuild
 
 USUAL_STACK = 16
 ID_BYTES = 8  # What a row spends on naming a frame. A smaller one is not worth cutting out.
@@ -57,6 +57,11 @@ class Layout:
     def frame(self) -> Field:
         """One frame of `obs`, for a memory that does the stacking."""
         return self.obs.reshaped(lambda shape: shape[1:])
+
+    @cached_property
+    def leaf_numbers(self) -> Nest:
+        """The nest of `obs`, with the number of each leaf in its place."""
+        return rebuild(self.obs.template, range(len(self.cuts)))
 
     @classmethod
     def infer(cls, parts: tuple[Nest, ...], next_obs: Nest, batch: Shape, stack: int) -> "Layout":

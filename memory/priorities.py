@@ -88,12 +88,19 @@ class Priorities:
                 "The loss has probably diverged; no priority was changed."
             )
 
-    def draw(self, n: int, beta: float, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        """Slots drawn independently, and their importance weights."""
+    def draw(
+        self, n: int, beta: float, rng: np.random.Generator, skipped: int = 0
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Slots drawn independently from all but the newest `skipped`, and their weights."""
         self.catch_up()
         slots = np.empty(n, np.int64)
         weights = np.empty(n, np.float32)
-        _draw(self._tree, self._first_leaf, rng.random(n), beta, slots, weights)
+        arguments = self._tree, self._first_leaf, rng.random(n), beta, slots, weights
+        if skipped:
+            newest = self._rows.slots(np.arange(len(self._rows) - skipped, len(self._rows)))
+            _draw_without(newest + self._first_leaf, *arguments)
+        else:
+            _draw(*arguments)
         return slots, weights
 
     def draw_distinct(
@@ -204,6 +211,20 @@ def _draw(
     for i in range(n):
         weights[i] = np.float32(smallest / tree[nodes[i]]) ** np.float32(beta)
         nodes[i] -= first_leaf
+
+
+@kernel
+def _draw_without(
+    hidden: np.ndarray, tree: np.ndarray, first_leaf: int, mass: np.ndarray, beta: float,
+    nodes: np.ndarray, weights: np.ndarray,
+) -> None:  # fmt: skip
+    """`_draw`, while the nodes `hidden` have no priority. No interruption can come between."""
+    priorities = np.empty(len(hidden))
+    for i in range(len(hidden)):
+        priorities[i] = tree[hidden[i]]
+        _set(tree, hidden[i], 0.0)
+    _draw(tree, first_leaf, mass, beta, nodes, weights)
+    _assign(tree, hidden, priorities)
 
 
 @kernel

@@ -188,13 +188,18 @@ class ReplayMemory:
 
     # Reading
 
-    def sample(self, n: int, *, replace: bool = True, beta: float | None = None) -> Batch:
+    def sample(
+        self, n: int, *, replace: bool = True, beta: float | None = None, skip_newest: int = 0
+    ) -> Batch:
         """Draw `n` transitions. `beta` overrides that of `Prioritized`, to anneal it.
 
         With `replace=False` no row comes twice, and a prioritized memory's weights undo each
         row's chance to be in the batch at all: a batch of the whole memory has weights of 1.
+        `skip_newest` leaves that many of the newest rows out, as long as any other is left.
         """
-        return self._contents.sample(n, replace, beta, self.n_step, self.gamma)
+        if skip_newest and not replace:
+            raise ValueError("skip_newest needs replace=True")
+        return self._contents.sample(n, replace, beta, skip_newest, self.n_step, self.gamma)
 
     def sample_sequences(
         self, n: int, length: int, *, replace: bool = True, beta: float | None = None

@@ -88,12 +88,6 @@ class Rows:
         _move_back(self.table, slots, most, steps)
         return slots, steps
 
-    def later(self, first: np.ndarray, how_far: np.ndarray) -> np.ndarray:
-        """For each of `first`, the slot that share of the way through the rest of its episode."""
-        slots = first.copy()
-        _move_on(self.table, slots, how_far)
-        return slots
-
     def check(self) -> None:
         """Refuse rows from a file unless they could have been written here."""
         slots = self.all_slots()
@@ -133,7 +127,8 @@ def append(
 
 
 @helper
-def _next_slot(table: np.ndarray, slot: int) -> int:
+def next_slot(table: np.ndarray, slot: int) -> int:
+    """That of the episode's next step, or NONE."""
     key = table[slot].next
     return key % len(table) if key != NONE and table[key % len(table)].key == key else NONE
 
@@ -151,7 +146,7 @@ def windows(
     for i in range(n):
         slot, total, scale = first[i], np.float64(table[first[i]].reward), gamma
         for _ in range(n_step - 1):
-            following = _next_slot(table, slot)
+            following = next_slot(table, slot)
             if following == NONE:
                 break
             slot, total, scale = following, total + scale * table[following].reward, scale * gamma
@@ -166,7 +161,7 @@ def _follow_links(table: np.ndarray, first: np.ndarray, slots: np.ndarray) -> No
         slot = first[i]
         for t in range(slots.shape[1]):
             slots[i, t] = slot
-            slot = NONE if slot == NONE else _next_slot(table, slot)
+            slot = NONE if slot == NONE else next_slot(table, slot)
 
 
 @helper
@@ -189,15 +184,3 @@ def _move_back(table: np.ndarray, slots: np.ndarray, most: np.ndarray, steps: np
                 break
             slots[i] = previous
             steps[i] += 1
-
-
-@kernel
-def _move_on(table: np.ndarray, slots: np.ndarray, how_far: np.ndarray) -> None:
-    for i in range(len(slots)):
-        remaining = 0
-        slot = slots[i]
-        while slot != NONE:
-            remaining += 1
-            slot = _next_slot(table, slot)
-        for _ in range(int(how_far[i] * remaining)):
-            slots[i] = _next_slot(table, slots[i])

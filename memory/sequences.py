@@ -6,6 +6,8 @@ import numpy as np
 
 from . import checks
 from .batch import Batch, as_sequences
+from .contents import Contents
+from .guard import reads
 from .inside import contents_of
 from .replay import ReplayMemory
 from .rows import NONE
@@ -45,15 +47,7 @@ class Sequences:
         from, and the steps that their windows reach into. Only the second kind has a `weight` above
         0 and a `key` other than -1. After those three, `mask` is False and all else is zero.
         """
-        memory = self.memory
-        steps, mask, is_learned, windows = contents_of(memory).sample_with_history(
-            n, beta, self.burn_in, self.length, memory.n_step, memory.gamma
-        )
-        batch = as_sequences(steps, mask)
-        batch.weight[~is_learned] = 0
-        batch.key[~is_learned] = NONE
-        batch.next_extras[WINDOW] = windows
-        return batch
+        return _sample(contents_of(self.memory), self, n, beta)
 
     def update_priorities(self, keys: np.ndarray, errors: Any) -> None:
         """Give all the learned rows of each sequence one priority, from its steps' errors."""
@@ -62,3 +56,26 @@ class Sequences:
         means = sizes.sum(axis=1) / is_learned.sum(axis=1).clip(min=1)
         priorities = LARGEST_SHARE * sizes.max(axis=1) + (1 - LARGEST_SHARE) * means
         self.memory.update_priorities(keys[is_learned], priorities.repeat(is_learned.sum(axis=1)))
+
+
+@reads
+def _sample(contents: Contents, settings: Sequences, n: int, beta: float | None) -> Batch:
+    store = contents.filled_store()
+    length = settings.length
+    n_step = settings.memory.n_step
+    columns = np.arange(settings.burn_in + length + n_step - 1)
+    drawn, weight = contents.draw(store, n, True, beta, len(columns))
+    places = contents.randomness.generator().integers(length, size=len(drawn))
+    firsts, back = contents.rows.earlier(drawn, settings.burn_in + places)
+    start = np.maximum(back - places, 0)[:, None]  # An episode's start shortens the burn-in.
+    slots = contents.rows.sequences(firsts, len(columns))
+    mask = (slots != NONE) & (columns < start + length + n_step - 1)
+    counts = mask.sum(axis=1)
+    steps = store.read(slots[mask], weight.repeat(counts), n_step, settings.memory.gamma)
+
+    batch = as_sequences(steps, mask)
+    is_learned = mask & (start <= columns) & (columns < start + length)
+    batch.weight[~is_learned] = 0
+    batch.key[~is_learned] = NONE
+    batch.next_extras[WINDOW] = np.minimum(counts[:, None] - columns, n_step) * is_learned
+    return batch

@@ -1,7 +1,7 @@
 """Rows, frames and payload together: checked steps go in, and batches come out."""
 
 from collections.abc import Hashable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -147,6 +147,12 @@ class Store:
     def bytes_per_row(self) -> float:
         """The mean size of a row with its frames."""
         return self.row_bytes + self.frames.used_bytes / max(1, len(self.rows))
+
+    def all_extras(self, slots: np.ndarray) -> dict[str, Any]:
+        """The extras of single steps, and over those their next_extras."""
+        extras = [column[slots] for column in self._columns[1]]
+        next_extras = [column[slots] for column in self._columns[2]]
+        return self.layout.extras.build(extras) | self.layout.next_extras.build(next_extras)
 
     def read(self, slots: np.ndarray, weight: np.ndarray, n_step: int, gamma: float) -> Batch:
         """The windows of up to `n_step` steps that start at `slots`."""

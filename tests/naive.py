@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from relive.memory import Batch, Sequences
+from relive.memory import Batch, ReplayMemory, Sequences
 
 
 @dataclass
@@ -145,3 +145,13 @@ def assert_sequences_with_history(memory, naive, by_key):
             window = len(naive.window(row, naive.n_step)) if keys[t] >= 0 else 0
             expected["next_extras"] = expected["next_extras"] | {"window_steps": window}
             assert_row(batch, (i, t), expected)
+
+
+def contents(memory):
+    rows, drawn = memory.transitions(), memory.sample(8).key
+    columns = [getattr(rows, name) for name in rows.__slots__]
+    return as_bytes((*columns, drawn, memory.probabilities().round(9), memory.held_out_states(2)))
+
+
+def contents_of_file(path):
+    return contents(ReplayMemory.load(path))

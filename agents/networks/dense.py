@@ -33,6 +33,8 @@ class Dense(nn.Module):
         if config.noisy:
             sigma = config.noise_sigma * bound
             self.weight_sigma = nn.Parameter(_floats(outputs, inputs).fill_(sigma))
+            if config.noise_bias_by_outputs:  # Kaixhin/Rainbow does so. The paper does not.
+                sigma = config.noise_sigma / math.sqrt(outputs)
             self.bias_sigma = nn.Parameter(_floats(outputs).fill_(sigma))
 
     def forward(self, x: Tensor, noise: Noise = None) -> Tensor:

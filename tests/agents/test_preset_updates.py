@@ -80,12 +80,12 @@ def test_the_der_preset_makes_the_updates_of_the_plain_algorithm():
     target, adam = copy.deepcopy(online), torch.optim.Adam(online.values(), 1e-4, eps=1.5e-4)
     for _ in range(6):
         batch, rng = memory.sample(32), copy.deepcopy(agent._rng)
-        for_target, for_now, for_judge = (agent.online.draw_noise(rng) for _ in range(3))
+        for_target, for_now = (agent.online.draw_noise(rng) for _ in range(2))
         obs, actions = (np.stack([steps[key][i] for key in batch.key]) for i in (0, 1))
         windows = [plain_window(steps, key) for key in batch.key]
         rewards, discounts, next_obs = map(np.stack, zip(*windows, strict=True))
         with torch.no_grad():
-            judged = plain_logits(online, next_obs, for_judge).softmax(2) @ ATOMS
+            judged = plain_logits(online, next_obs, for_now).softmax(2) @ ATOMS
             following = plain_logits(target, next_obs, for_target)[range(32), judged.argmax(1)]
         wanted = torch.stack(list(map(plain_target, rewards, discounts, following.softmax(1))))
         now = plain_logits(online, obs, for_now)[range(32), actions]

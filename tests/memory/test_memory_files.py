@@ -14,7 +14,7 @@ from envs import Count, Drift
 from gymnasium import spaces
 from gymnasium.vector import SyncVectorEnv
 from helpers import FIXTURES, filled, rows
-from naive import as_bytes, at
+from naive import as_bytes, at, contents, contents_of_file
 
 from relive.memory import MemoryFileError, ReplayMemory, file
 
@@ -29,20 +29,10 @@ def busy_memory():
     return memory
 
 
-def contents(memory):
-    rows, drawn = memory.transitions(), memory.sample(8).key
-    columns = [getattr(rows, name) for name in rows.__slots__]
-    return as_bytes((*columns, drawn, memory.probabilities().round(9), memory.held_out_states(2)))
-
-
 def saved(memory):
     target = io.BytesIO()
     memory.save(target)
     return target.getvalue()
-
-
-def contents_of_file(path):
-    return contents(ReplayMemory.load(path))
 
 
 def test_a_new_process_gets_the_same_rows_and_next_batch():

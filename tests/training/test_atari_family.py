@@ -165,3 +165,13 @@ def test_all_the_later_parts_combine_and_resume_exactly(overlap):
 def test_what_makes_no_sense_is_refused_by_name(settings, message):
     with pytest.raises((ConfigError, RunError, ValueError), match=message):
         train(**QUICK | settings)
+
+
+@pytest.mark.setting("skip_newest")
+@pytest.mark.parametrize("prioritized", [False, True])
+def test_the_newest_rows_are_never_sampled_and_keep_their_priority(prioritized, batches):
+    settings = PLAIN | {"steps": 80, "batch_size": 999, "capacity": 70, "prioritized": prioritized}
+    memory = train(**settings, skip_newest=5, update_every=8).memory
+    assert [batch.key.max() for batch in batches] == [step - 6 for step in (56, 64, 72, 80)]
+    assert memory.probabilities()[-5:].tolist() == [memory.probabilities().max()] * 5
+    assert set(memory.sample(9, skip_newest=100).key) == {10}

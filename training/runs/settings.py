@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ...configs import Config, ConfigError
+from ...configs.earlier import predates
 from ...configs.files import (
     PRESETS,
     anchored,
@@ -88,7 +89,10 @@ def for_resumed_run(folder: Path, source: Any, settings: dict[str, Any]) -> Conf
     """The run's own config, with the changes that a resume allows."""
     saved = read_config(folder)
     asked = read(source) if source else {}
-    asked.pop("overlap", None)  # The run may be older than its preset's use of it.
+    if saved.offline and source:
+        envs = {"env": saved.env, "eval_env": saved.eval_env}
+        asked = _for_offline(asked | envs, has_preset=True)
+    asked = keeping_earlier(asked, saved)
     asked |= anchored(users_settings(settings), Path())
     require_same(asked, dataclasses.asdict(saved), f"the run in {folder}")
     summary = read_summary(folder)
@@ -97,6 +101,16 @@ def for_resumed_run(folder: Path, source: Any, settings: dict[str, Any]) -> Conf
     # A fixed setting may be given in another form, such as a file that has moved.
     changes = {key: asked[key] for key in settings if asked[key] != NAMELESS}
     return dataclasses.replace(saved, **changes)
+
+
+def keeping_earlier(asked: dict[str, Any], saved: Config) -> dict[str, Any]:
+    """`asked`, without the changes that a preset has had since the run began."""
+    return {
+        key: value
+        for key, value in asked.items()
+        # A preset's overlap is also dropped for a user's network, so a run always keeps its own.
+        if key != "overlap" and not predates(key, getattr(saved, key), value)
+    }
 
 
 def require_same(asked: dict[str, Any], saved: dict[str, Any], owner: str) -> None:

@@ -56,6 +56,7 @@ class MemorySource(Source):
         super().__init__(None, config)
         self._memory = memory
         self._sampler: Any = memory
+        self._options = {"skip_newest": config.skip_newest} if config.skip_newest else {}
 
     @property
     def memories(self) -> list[ReplayMemory]:
@@ -68,7 +69,7 @@ class MemorySource(Source):
         return max(1, BURST_BYTES // max(1, batch_bytes))
 
     def draw(self, rows: int, step: int) -> Batch:
-        return self._sampler.sample(rows, beta=schedules.beta(self._config, step))
+        return self._sampler.sample(rows, beta=schedules.beta(self._config, step), **self._options)
 
     def report(self, keys: np.ndarray, errors: Tensor) -> None:
         self._memory.update_priorities(keys, errors)

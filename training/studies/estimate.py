@@ -18,6 +18,7 @@ from ..run import Run
 from .plan import Job
 
 WARM_UP_STEPS = 1_000
+SECONDS_OF_LEARNING = 1.0
 
 
 class Costs(NamedTuple):
@@ -72,17 +73,18 @@ def _clock(seconds: float) -> str:
 def _probe(config: Config) -> Costs:
     config = dataclasses.replace(
         config,
-        learning_starts=WARM_UP_STEPS,
+        learning_starts=0 if config.offline else WARM_UP_STEPS,
         epsilon_start=config.epsilon_end,
         random_warmup=False,  # Validations play by the network too.
     )
     with ExitStack() as stack:
         run = assembling.new_run(config, assembling.Given(), assembling.new_memory(config), stack)
-        run.player.start()
-        _seconds_a_step(run, WARM_UP_STEPS // 2)  # Loads the compiled code.
-        playing = _seconds_a_step(run, WARM_UP_STEPS // 2)
+        assembling.start(run)
+        half = max(1, config.learning_starts // 2)
+        _seconds_a_step(run, half)  # Loads the compiled code.
+        playing = _seconds_a_step(run, half)
         _seconds_a_step(run, config.update_every)
-        learning = _seconds_a_step(run, config.update_every, at_least_seconds=1.0)
+        learning = _seconds_a_step(run, config.update_every, SECONDS_OF_LEARNING)
     weights = sum(4 * parameter.numel() for parameter in run.agent.online.parameters())
     return Costs(playing, learning, inside.bytes_per_transition(run.memory), weights)
 

@@ -85,14 +85,10 @@ def _is_finished(job: Job, root: Path) -> bool:
     """Also refuses a folder whose run has other settings than the job."""
     path = root / job.name
     if (path / folder.CONFIG).exists():
-        asked = dataclasses.asdict(job.config)
-        del asked["overlap"]  # A run keeps its own, and may be older than its preset's use of it.
+        saved = folder.read_config(path)
+        asked = settings.keeping_earlier(dataclasses.asdict(job.config), saved)
         try:
-            settings.require_same(
-                asked,
-                dataclasses.asdict(folder.read_config(path)),
-                str(path),
-            )
+            settings.require_same(asked, dataclasses.asdict(saved), str(path))
         except ConfigError as error:
             raise RunError(f"{error} Give this sweep another --out.") from None
     return folder.is_finished(folder.read_summary(path), job.config)

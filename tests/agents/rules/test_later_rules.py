@@ -181,3 +181,22 @@ def test_a_spectral_norm_follows_its_weights_as_they_learn_and_not_as_they_act(t
     agent.save(tmp_path / "model")
     for network in (agent.target, DQN.load(tmp_path / "model").online):
         torch.testing.assert_close(network(batch.obs), agent.online(batch.obs))
+
+
+@pytest.mark.setting("noise_bias_by_outputs")
+@pytest.mark.parametrize(("by_outputs", "count"), [(False, 3), (True, 8)])
+def test_a_noisy_bias_starts_at_sigma_over_the_root_of_either_side(by_outputs, count):
+    agent, _ = agent_and_batch(noisy=True, noise_sigma=0.1, noise_bias_by_outputs=by_outputs)
+    layer = agent.online.advantage[0]
+    assert layer.bias_sigma.tolist() == pytest.approx([0.1 / math.sqrt(count)] * 8)
+    assert layer.weight_sigma[0, 0].item() == pytest.approx(0.1 / math.sqrt(3))
+
+
+@pytest.mark.setting("noise_shared")
+@pytest.mark.parametrize("shared", [False, True])
+def test_both_passes_of_the_online_network_can_share_their_noise(shared):
+    agent, batch = agent_and_batch(noisy=True, double=True, noise_shared=shared)
+    noises = []
+    agent.online.register_forward_pre_hook(lambda _, arguments: noises.append(arguments[1]))
+    agent.learn(batch)
+    assert torch.equal(*noises) == shared
