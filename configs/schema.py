@@ -83,6 +83,12 @@ class MemoryConfig(Settings):
     """The memory"""
 
     capacity: int = setting(100_000, "transitions held", 1, 2**31 - 1)
+    compact: bool = setting(
+        False, "pack older frames with zstd: less RAM, slower samples", in_protocol=False
+    )
+    memory_directory: str = setting(
+        "", "keep the packed frames in files there, not in the RAM", in_protocol=False, names="file"
+    )
     gamma: float = setting(0.99, "the discount of a step", 0, 1)
     n_step: int = setting(1, "steps that a sampled transition spans", 1, 10_000)
     anneal_steps: int = setting(0, "steps in which n_step and gamma anneal; 0 keeps them fixed")

@@ -7,6 +7,7 @@ import numpy as np
 
 from . import checks
 from .batch import Batch
+from .compact import CompactStore
 from .fields import Shape
 from .guard import Guard, changes, reads
 from .insertion import Insertion
@@ -15,6 +16,7 @@ from .nest import Nest, leaves
 from .priorities import Priorities, Prioritized
 from .randomness import Randomness
 from .rows import NONE, Rows
+from .shelf import Directory
 from .stacking import History
 from .store import Steps, Store
 
@@ -35,6 +37,7 @@ class Contents:
         history: History | None,
         seed: int | None,
         compress: bool,
+        compact: bool,
     ) -> None:
         self.guard = Guard()
         self.rows = Rows(capacity)
@@ -42,6 +45,8 @@ class Contents:
         self.history = history
         self.randomness = Randomness(seed)
         self.compress = compress
+        self.compact = compact
+        self.directory: Directory | None = None
         self.store: Store | None = None  # Made by the first transition, which fixes its layout.
         self.known_stack = history.depth if history else None  # A wrapper that stacks sets this.
         self.held_out: Leaves = []
@@ -67,6 +72,7 @@ class Contents:
         errors: np.ndarray | None,
     ) -> None:
         """Store one step."""
+        self.become_writer()
         history = None if stacked else self.history
         store = self.store or self._new_store(parts, next_obs, (), history)
         obs, following, payload = _checked(store, parts, next_obs, (), history)
@@ -88,6 +94,7 @@ class Contents:
         errors: np.ndarray | None,
     ) -> None:
         """Store a step for each of `streams`."""
+        self.become_writer()
         batch = (len(streams),)
         history = None if stacked else self.history
         store = self.store or self._new_store(parts, next_obs, batch, history)
@@ -102,7 +109,18 @@ class Contents:
         layout = Layout.infer(named, next_obs, batch, history.depth if history else 0)
         if self.known_stack:
             layout = layout.with_stacks_of(self.known_stack)
+        return self.store_for(layout)
+
+    def store_for(self, layout: Layout) -> Store:
+        """An empty store of this memory's kind."""
+        if self.compact:
+            return CompactStore(layout, self.rows, self.compress, self.directory)
         return Store(layout, self.rows, self.compress)
+
+    def become_writer(self) -> None:
+        """A memory that was loaded from a directory only reads it, until it has to add to it."""
+        if self.directory and not self.directory.is_ours:
+            self.directory.take_over()
 
     def _insert(
         self, steps: Steps, store: Store, history: History | None, errors: np.ndarray | None
@@ -181,7 +199,7 @@ class Contents:
         self.rows.forget(slots, remaining)
         if self.priorities:
             self.priorities.assign(slots, np.zeros(len(slots)))
-        self.store.frames.forget_from(first_key)
+        self.store.forget_frames_from(first_key)
 
     @changes
     def update_priorities(self, keys: np.ndarray, errors: np.ndarray) -> None:
@@ -207,7 +225,7 @@ class Contents:
         bits: Any = self.randomness.generator().bit_generator
         rng = np.random.Generator(bits.jumped(1 + held))
         slots = self.rows.slots(rng.choice(size, n - held, replace=False))
-        drawn, _ = store.frames.read(store.ids, slots, slots)
+        drawn = [store.read_leaf(leaf, slots, slots)[0] for leaf in range(len(store.layout.cuts))]
         earlier = self.held_out or [leaf[:0] for leaf in drawn]
         self.held_out = [np.concatenate(pair) for pair in zip(earlier, drawn, strict=True)]
 

@@ -12,7 +12,7 @@ from typing import IO, Any
 import numpy as np
 
 MAGIC = b"\x89RELIVE\n"
-VERSION = 1
+VERSION = 2  # Only a compact memory needs it. Any other is still written as version 1.
 PREFIX = struct.Struct("<8sII")  # Magic, version, length of the header.
 CHECKSUM = struct.Struct("<I")
 LARGEST_HEADER = 2**24
@@ -28,8 +28,11 @@ def _bytes_of(array: np.ndarray) -> memoryview:
 
 
 def write(file: IO[bytes], header: dict[str, Any], arrays: Iterable[np.ndarray]) -> None:
+    """Write the header, and then the bytes of each array."""
     text = json.dumps(header).encode()
-    start = PREFIX.pack(MAGIC, VERSION, len(text)) + text
+    start = (
+        PREFIX.pack(MAGIC, VERSION if header["settings"].get("compact") else 1, len(text)) + text
+    )
     _write_all(file, memoryview(start + CHECKSUM.pack(zlib.crc32(start))))
     checksum = 0
     for array in arrays:

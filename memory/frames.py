@@ -123,24 +123,15 @@ class Frames:
             # is used after its call, but NumPy's own check would count those in a traceback.
             self.data.resize(size, refcheck=False)
 
-    def read(
-        self, ids: np.ndarray, first: np.ndarray, last: np.ndarray
-    ) -> tuple[list[np.ndarray], list[np.ndarray]]:
-        """The leaves of obs at the slots `first`, and those of next_obs at the slots `last`."""
-        pairs = [self.read_leaf(which, ids, first, last) for which in range(len(self.cuts))]
-        return [obs for obs, _ in pairs], [next_obs for _, next_obs in pairs]
-
-    def read_leaf(
-        self, which: int, ids: np.ndarray, first: np.ndarray, last: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """`read`, for one leaf."""
-        n = len(first)
-        cut = self.cuts[which]
-        size = cut.leaf.nbytes
-        out = np.empty(2 * n * size + codec.SLACK, np.uint8)
-        codec.read_frames(self.data, self.shift, self.leaves, which, ids, first, last, out)
-        both = cut.view(out[: 2 * n * size].reshape(2 * n, size))
-        return both[:n], both[n:]
+    def read_bytes(
+        self, leaf: int, ids: np.ndarray, first: np.ndarray, last: np.ndarray
+    ) -> np.ndarray:
+        """A row of bytes for one leaf of each obs at `first`, then of each next_obs at `last`."""
+        size = self.cuts[leaf].leaf.nbytes
+        rows = 2 * len(first)
+        out = np.empty(rows * size + codec.SLACK, np.uint8)
+        codec.read_frames(self.data, self.shift, self.leaves, leaf, ids, first, last, out)
+        return out[: rows * size].reshape(rows, size)
 
     def adopt(self, data: np.ndarray, ids: np.ndarray, keys: np.ndarray) -> None:
         """Take over a heap read from a file, after checking every frame that a row names."""

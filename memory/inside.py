@@ -1,9 +1,12 @@
 """What Relive's other packages may know of a memory's insides. None of it is public."""
 
 from collections.abc import Hashable, Sequence
+from pathlib import Path
+from typing import IO
 
 import numpy as np
 
+from . import checkpoints
 from .contents import Contents
 from .replay import ReplayMemory
 from .rows import NONE
@@ -59,3 +62,32 @@ def reopen(memory: ReplayMemory, stream: Hashable, key: int) -> None:
 def swap_generator(memory: ReplayMemory, rng: np.random.Generator) -> np.random.Generator:
     """Let the memory draw from `rng`, and return the generator that it had."""
     return memory._contents.randomness.swap(rng)
+
+
+def save_for_a_run(memory: ReplayMemory, target: IO[bytes]) -> None:
+    """As `save`, but what is in a directory stays there. Call `run_is_saved` next."""
+    if memory.directory:
+        checkpoints.write_references(memory._contents, memory._settings, target)
+    else:
+        memory.save(target)
+
+
+def run_is_saved(memory: ReplayMemory) -> None:
+    """Keep the files that the run's newest checkpoint names, and delete those of the one before."""
+    if memory.directory:
+        checkpoints.checkpoint(memory._contents, memory._settings, "run")
+
+
+def load_for_a_run(source: IO[bytes], name: str, folder: Path | None) -> ReplayMemory:
+    """The inverse of `save_for_a_run`. With `folder`, it is to go on there, as the writer."""
+    memory = ReplayMemory._read(source, name, whole=False, folder=folder)
+    if folder and memory._contents.directory:
+        memory._contents.directory.lock()
+        run_is_saved(memory)
+    return memory
+
+
+def release_directory(memory: ReplayMemory) -> None:
+    """Stop being the writer of any directory, with no checkpoint."""
+    if memory._contents.directory:
+        memory._contents.directory.unlock()

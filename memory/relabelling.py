@@ -57,7 +57,7 @@ def _read(store: Store, name: str, side: int, slots: np.ndarray) -> Nest:
     """One part of the obs (side 0) or the next_obs (side 1) of some steps."""
 
     def read(number: int) -> np.ndarray:
-        return store.frames.read_leaf(number, store.ids, slots, slots)[side]
+        return store.read_leaf(number, slots, slots)[side]
 
     return map_leaves(read, store.layout.leaf_numbers[name])
 

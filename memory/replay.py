@@ -3,17 +3,19 @@
 import io
 import os
 from collections.abc import Hashable, Mapping, Sequence
+from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
-from . import checks, randomness, saving
+from . import checkpoints, checks, randomness, saving
 from .atomic import replacing
 from .batch import Batch, as_sequences
 from .contents import Contents
 from .nest import Nest, leaves
 from .priorities import LARGEST_ERROR, Prioritized
 from .rows import ROW
+from .shelf import Directory
 from .stacking import History, check_stacking
 from .store import Store
 
@@ -42,6 +44,10 @@ class ReplayMemory:
         frame_stack: If given, `add` takes single frames and stores stacks of this many.
         padding: What fills an episode's first stacks: "reset" repeats its first frame, or "zero".
         compress: Store frames as changes to earlier ones where that pays. Always lossless.
+        compact: Also pack all but the newest frames with zstd. Atari then takes about a quarter of
+            the RAM, and sampling takes a few times as long.
+        directory: Keep the packed frames in files there, so that the memory can outgrow the RAM.
+            It implies `compact`. See `checkpoint`.
     """
 
     def __init__(
@@ -55,6 +61,8 @@ class ReplayMemory:
         frame_stack: int | None = None,
         padding: str = "reset",
         compress: bool = True,
+        compact: bool = False,
+        directory: str | os.PathLike[str] | None = None,
     ) -> None:
         if not isinstance(prioritized, bool | Prioritized):
             raise TypeError(f"prioritized must be a bool or a Prioritized, not {prioritized!r}")
@@ -71,7 +79,10 @@ class ReplayMemory:
             History(self.frame_stack, padding) if self.frame_stack else None,
             None if seed is None else checks.count("seed", seed, 0),
             self.compress,
+            bool(compact) or directory is not None,
         )
+        if directory is not None:
+            self._contents.directory = checkpoints.new_directory(directory)
 
     @property
     def capacity(self) -> int:
@@ -83,6 +94,20 @@ class ReplayMemory:
         """The settings of prioritized replay, or None in a uniform memory."""
         priorities = self._contents.priorities
         return priorities.settings if priorities else None
+
+    @property
+    def compact(self) -> bool:
+        """Whether all but its newest frames are packed with zstd."""
+        return self._contents.compact
+
+    @property
+    def directory(self) -> Path | None:
+        """Where its frames are, if they are not in the RAM."""
+        return self._contents.directory and self._contents.directory.path
+
+    @property
+    def _settings(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in saving.SETTINGS}
 
     @property
     def nbytes(self) -> int:
@@ -255,33 +280,65 @@ class ReplayMemory:
     # Files and copies
 
     def save(self, path: str | os.PathLike[str] | IO[bytes]) -> None:
-        """Write one file, with no pickle. A path is replaced atomically."""
+        """Write the whole memory as one file, with no pickle. A path is replaced atomically."""
         if isinstance(path, str | os.PathLike):
             with replacing(path) as file:
                 return self.save(file)
-        settings = {name: getattr(self, name) for name in saving.SETTINGS}
-        saving.save(self._contents, settings, path)
+        saving.save(self._contents, self._settings, path, True)
+
+    def checkpoint(self) -> None:
+        """Bring the memory's `directory` up to date, so that `load` opens it as it is now.
+
+        Only the rows and frames that are new are written, and the priorities. A kill at any moment
+        leaves the directory at its last checkpoint.
+        """
+        checkpoints.checkpoint(self._contents, self._settings, "")
+
+    def close(self) -> None:
+        """If it writes to a `directory`, make a last checkpoint and let others write there."""
+        if self._contents.directory and self._contents.directory.is_ours:
+            self.checkpoint()
+            self._contents.directory.unlock()
 
     @classmethod
     def load(cls, path: str | os.PathLike[str] | IO[bytes]) -> "ReplayMemory":
-        """Read what `save` wrote. New steps never continue a saved episode."""
-        if isinstance(path, str | os.PathLike):
-            with open(path, "rb") as file:
-                return cls._read(file, os.fspath(path), whole=True)
-        return cls._read(path, str(getattr(path, "name", "the file")), whole=False)
+        """Read what `save` wrote, or open a memory's directory at its last checkpoint.
+
+        New steps never continue a saved episode. Any number of processes may open a directory.
+        The first that adds to it becomes its one writer.
+        """
+        if not isinstance(path, str | os.PathLike):
+            return cls._read(path, str(getattr(path, "name", "the file")), whole=False)
+        path = Path(path)
+        if path.is_dir():
+            path = checkpoints.file_in(path)
+        with path.open("rb") as file:
+            return cls._read(file, str(path), whole=True, folder=path.parent)
 
     @classmethod
-    def _read(cls, source: IO[bytes], name: str, whole: bool) -> "ReplayMemory":
+    def _read(
+        cls, source: IO[bytes], name: str, whole: bool, folder: Path | None = None
+    ) -> "ReplayMemory":
+        """If the file only names its frames, they are in `folder`, or else where they were."""
         with saving.reading(source, name, whole) as reader:
             header = reader.header()
             memory = cls(**saving.arguments(header))
+            if memory.compact and "directory" in header:
+                directory = Directory(folder or header["directory"], header["checkpoint"])
+                memory._contents.directory = directory
             saving.fill(memory._contents, header, reader)
         return memory
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy, or a memory sent to another process, is a saved and loaded one."""
+        """A copy, or a memory sent to another process, is a saved and loaded one.
+
+        If there is a directory, the copy reads the same files.
+        """
         saved = io.BytesIO()
-        self.save(saved)
+        if self.directory:
+            checkpoints.write_references(self._contents, self._settings, saved)
+        else:
+            self.save(saved)
         return _from_bytes, (type(self), saved.getvalue()), randomness.this_process()
 
     def __setstate__(self, sender: str) -> None:

@@ -104,8 +104,8 @@ class Rows:
 
 @helper
 def append(
-    table: np.ndarray, counters: np.ndarray, ids: np.ndarray, payload: np.ndarray,
-    count: int, steps: np.ndarray, new_ids: np.ndarray, new_payload: np.ndarray,
+    table: np.ndarray, counters: np.ndarray, payload: np.ndarray,
+    count: int, steps: np.ndarray, new_payload: np.ndarray,
 ) -> None:  # fmt: skip
     """Write `count` rows over the oldest, and link each to the step before it."""
     for i in range(count):
@@ -119,8 +119,6 @@ def append(
         row = table[slot]
         row.key, row.next, row.reward = key, NONE, step.reward
         row.terminated, row.truncated = step.terminated, step.truncated
-        for j in range(ids.shape[2]):
-            ids[slot, 0, j], ids[slot, 1, j] = new_ids[i, 0, j], new_ids[i, 1, j]
         for j in range(payload.shape[1]):
             payload[slot, j] = new_payload[i, j]
         counters[NEXT_KEY], counters[SIZE] = key + 1, min(counters[SIZE] + 1, len(table))

@@ -1,13 +1,15 @@
 """What goes into a memory's file, and the checks on what comes out of one."""
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from typing import IO, Any
 
 import numpy as np
 
-from . import checks, file
+from . import checks, compact_saving, file
+from .compact import CompactStore
 from .contents import Contents
 from .guard import reads
 from .layout import Layout
@@ -19,8 +21,11 @@ MALFORMED = (ValueError, TypeError, LookupError, AttributeError, OverflowError, 
 
 
 @reads
-def save(contents: Contents, settings: dict[str, Any], target: IO[bytes]) -> None:
-    """Write `contents`, and the `SETTINGS` of its memory."""
+def save(contents: Contents, settings: dict[str, Any], target: IO[bytes], is_whole: bool) -> None:
+    """Write `contents`, and the `SETTINGS` of its memory.
+
+    Unless `is_whole`, the rows and frames stay in the memory's directory, and the file names them.
+    """
     store = contents.store
     priorities = contents.priorities
     header = {
@@ -32,17 +37,29 @@ def save(contents: Contents, settings: dict[str, Any], target: IO[bytes]) -> Non
         "next_key": contents.rows.next_key,
         "rows": len(contents.rows),
         "layout": store and store.layout.to_json(),
-        "heap_bytes": store.frames.heap_bytes if store else 0,
+        "heap_bytes": store.frames.heap_bytes if store and not contents.compact else 0,
         "held_out": len(contents.held_out[0]) if contents.held_out else 0,
     }
-    arrays = []
-    if store:
-        tables = [contents.rows.table, store.ids, store.payload]
-        tables += [priorities.values()] if priorities else []
-        arrays += [table[span] for table in tables for span in contents.rows.spans()]
-        arrays += [store.frames.data[: store.frames.heap_bytes]]
-        arrays += [np.ascontiguousarray(leaf) for leaf in contents.held_out]
+    if contents.compact:
+        header["settings"] = settings | {"compact": True}
+    if contents.directory and not is_whole:
+        header["directory"] = str(contents.directory.path)
+        header["checkpoint"] = contents.directory.checkpoint
+    spans = contents.rows.spans()
+    shares = [priorities.values()[span] for span in spans] if priorities else []
+    held_out = [np.ascontiguousarray(leaf) for leaf in contents.held_out]
+    arrays: Iterable[np.ndarray] = []
+    if isinstance(store, CompactStore):
+        header["sizes"], packed = compact_saving.to_write(store, is_whole)
+        arrays = itertools.chain(packed, shares, held_out)
+    elif store:
+        tables = [table[span] for table in _tables(store) for span in spans]
+        arrays = [*tables, *shares, store.frames.data[: store.frames.heap_bytes], *held_out]
     file.write(target, header, arrays)
+
+
+def _tables(store: Store) -> list[np.ndarray]:
+    return [store.rows.table, store.ids, store.payload]
 
 
 @contextmanager
@@ -70,7 +87,9 @@ def arguments(header: dict[str, Any]) -> dict[str, Any]:
     """The arguments that make an empty memory like the saved one."""
     settings = {name: header["settings"][name] for name in SETTINGS}
     prioritized = header["prioritized"] is not None and Prioritized(**header["prioritized"])
-    return settings | {"prioritized": prioritized}
+    # A subclass that was written before there was `compact` may not take it.
+    compact = {"compact": True} if "compact" in header["settings"] else {}
+    return settings | compact | {"prioritized": prioritized}
 
 
 def fill(contents: Contents, header: dict[str, Any], reader: file.Reader) -> None:
@@ -89,10 +108,13 @@ def fill(contents: Contents, header: dict[str, Any], reader: file.Reader) -> Non
 
 def _read_arrays(contents: Contents, header: dict[str, Any], reader: file.Reader) -> None:
     rows = contents.rows
-    store = Store(Layout.from_json(header["layout"]), rows, contents.compress)
+    store = contents.store_for(Layout.from_json(header["layout"]))
     contents.store = store
-    for table in (rows.table, store.ids, store.payload):
-        for span in rows.spans():
+    packed = None
+    if isinstance(store, CompactStore):
+        packed = compact_saving.Saved(store, header["sizes"], reader)
+    else:
+        for table, span in itertools.product(_tables(store), rows.spans()):
             reader.fill(table[span])
     priorities = reader.new_bytes(8 * len(rows) if contents.priorities else 0).view(np.float64)
     heap = reader.new_bytes(checks.count("heap_bytes", header["heap_bytes"], 0))
@@ -102,9 +124,12 @@ def _read_arrays(contents: Contents, header: dict[str, Any], reader: file.Reader
         contents.held_out.append(data.view(leaf.dtype).reshape(held_out, *leaf.shape))
     reader.finish()
 
+    if packed:
+        packed.restore()
     rows.check()
     slots = rows.all_slots()
-    store.frames.adopt(heap, store.ids, rows.keys[slots])
+    if not packed:
+        store.frames.adopt(heap, store.ids, rows.keys[slots])
     if contents.priorities:
         largest = float(header["largest_priority"])
         in_range = np.all((priorities > 0) & (priorities <= largest))

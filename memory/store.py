@@ -7,7 +7,7 @@ import numpy as np
 
 from . import checks, codec
 from .batch import Batch
-from .compiled import kernel
+from .compiled import helper, kernel
 from .forecast import Forecast
 from .frames import Frames
 from .layout import Layout
@@ -62,15 +62,19 @@ class Staging:
 class Store:
     """The arrays that hold the transitions of one layout, and each stream's newest row."""
 
+    ID: Any = np.uint32
+
     def __init__(self, layout: Layout, rows: Rows, compress: bool) -> None:
         self.layout = layout
         self.rows = rows
-        self.row_bytes = ROW.itemsize + 8 * layout.frames + layout.payload_bytes
+        self.row_bytes = (
+            ROW.itemsize + 2 * self.ID().itemsize * layout.frames + layout.payload_bytes
+        )
         needed = rows.capacity * self.row_bytes + 16 * layout.obs_bytes
         checks.require_ram(needed, f"the rows of {rows.capacity:,} such transitions")
-        self.ids = np.zeros((rows.capacity, 2, layout.frames), np.uint32)
+        self.ids = np.zeros((rows.capacity, 2, layout.frames), self.ID)
         self.payload = np.zeros((rows.capacity, layout.payload_bytes), np.uint8)
-        self.frames = Frames(layout, rows.capacity, compress)
+        self.frames = self._new_frames(compress)
         self.last_keys: dict[Hashable, int] = {}
         self.rows_at_once = max(1, STAGING_BYTES // (2 * layout.obs_bytes + self.row_bytes))
         self._staging = Staging(layout, 1)
@@ -79,10 +83,18 @@ class Store:
         self._columns = [[next(columns) for _ in field.leaves] for field in fields]
         self._forecast = Forecast(rows, self.frames, self.row_bytes)
 
+    def _new_frames(self, compress: bool) -> Frames:
+        return Frames(self.layout, self.rows.capacity, compress)
+
+    @property
+    def frame_bytes(self) -> int:
+        """The RAM that the frames take."""
+        return self.frames.nbytes
+
     @property
     def nbytes(self) -> int:
         """The bytes of RAM in use."""
-        return self.rows.written_slots * self.row_bytes + self.frames.nbytes + self._staging.nbytes
+        return self.rows.written_slots * self.row_bytes + self.frame_bytes + self._staging.nbytes
 
     def last_key(self, stream: Hashable) -> int:
         """The key of the newest row in the open episode of `stream`, or NONE."""
@@ -131,13 +143,20 @@ class Store:
         if not frames.has_room(count):
             frames.make_room(count, rows.oldest_key)
             self._forecast.check()
-        if len(self.last_keys) > 2 * rows.capacity:
-            self.last_keys = {s: key for s, key in self.last_keys.items() if rows.holds(key)}
+        self._forget_old_streams()
         _write(
             frames.data, frames.space, frames.blocks, frames.leaves, frames.scratch,
             rows.table, rows.counters, self.ids, self.payload,
             first_key, count, staging.steps, staging.pairs, staging.ids, staging.payload,
         )  # fmt: skip
+
+    def _forget_old_streams(self) -> None:
+        if len(self.last_keys) > 2 * self.rows.capacity:
+            self.last_keys = {s: key for s, key in self.last_keys.items() if self.rows.holds(key)}
+
+    def forget_frames_from(self, key: int) -> None:
+        """Drop what only the rows from `key` on have needed."""
+        self.frames.forget_from(key)
 
     def clear_frames(self) -> None:
         """Give the frames' RAM back, once no row needs them."""
@@ -147,6 +166,16 @@ class Store:
     def bytes_per_row(self) -> float:
         """The mean size of a row with its frames."""
         return self.row_bytes + self.frames.used_bytes / max(1, len(self.rows))
+
+    def read_leaf(
+        self, leaf: int, first: np.ndarray, last: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """One leaf of the obs at the slots `first`, and of the next_obs at the slots `last`."""
+        both = self.layout.cuts[leaf].view(self._read_bytes(leaf, first, last))
+        return both[: len(first)], both[len(first) :]
+
+    def _read_bytes(self, leaf: int, first: np.ndarray, last: np.ndarray) -> np.ndarray:
+        return self.frames.read_bytes(leaf, self.ids, first, last)
 
     def all_extras(self, slots: np.ndarray) -> dict[str, Any]:
         """The extras of single steps, and over those their next_extras."""
@@ -167,12 +196,12 @@ class Store:
         truncated = np.empty(n, np.bool_)
         table = self.rows.table
         windows(table, slots, n_step, gamma, last, key, reward, discount, terminated, truncated)
-        obs, next_obs = self.frames.read(self.ids, slots, last)
+        pairs = [self.read_leaf(leaf, slots, last) for leaf in range(len(layout.cuts))]
         return Batch(
-            layout.obs.build(obs),
+            layout.obs.build([obs for obs, _ in pairs]),
             layout.action.build([column[slots] for column in actions]),
             reward,
-            layout.obs.build(next_obs),
+            layout.obs.build([next_obs for _, next_obs in pairs]),
             discount,
             weight,
             key,
@@ -190,11 +219,21 @@ def _write(
     payload: np.ndarray, first_key: int, count: int, steps: np.ndarray, pairs: np.ndarray,
     new_ids: np.ndarray, new_payload: np.ndarray,
 ) -> None:  # fmt: skip
-    for i in range(count):
-        previous = steps[i].previous
-        if NONE < previous < first_key and table[previous % len(table)].key != previous:
-            steps[i].previous = NONE  # That row has been overwritten or forgotten.
+    drop_lost_links(table, first_key, count, steps)
     codec.write_frames(
         data, spaces, blocks, leaves, scratch, ids, first_key, count, steps, pairs, new_ids
     )
-    append(table, counters, ids, payload, count, steps, new_ids, new_payload)
+    for i in range(count):
+        slot = (first_key + i) % len(table)
+        for j in range(ids.shape[2]):
+            ids[slot, 0, j], ids[slot, 1, j] = new_ids[i, 0, j], new_ids[i, 1, j]
+    append(table, counters, payload, count, steps, new_payload)
+
+
+@helper
+def drop_lost_links(table: np.ndarray, first_key: int, count: int, steps: np.ndarray) -> None:
+    """Clear each step's `previous` if that row has been overwritten or forgotten."""
+    for i in range(count):
+        previous = steps[i].previous
+        if NONE < previous < first_key and table[previous % len(table)].key != previous:
+            steps[i].previous = NONE

@@ -57,6 +57,8 @@ def new_memory(config: Config, stream: int = MEMORY) -> ReplayMemory:
         gamma=config.gamma,
         prioritized=config.prioritized and Prioritized(config.alpha, config.beta),
         seed=seed_of(config, stream),
+        compact=config.compact,
+        directory=config.memory_directory if config.memory_directory and stream == MEMORY else None,
     )
 
 

@@ -13,7 +13,7 @@ import gymnasium as gym
 from ..agents import DQN, Rule
 from ..agents.dqn import Encoder
 from ..configs import Config
-from ..memory import ReplayMemory
+from ..memory import ReplayMemory, inside
 from . import assembling, importing, naming, state
 from .assembling import Given
 from .callbacks import Callback
@@ -131,7 +131,11 @@ def _run(config: Config, given: Given, resume: bool, quiet: bool) -> Result:
             saved = _read_checkpoint(Path(config.out), config)
         elif config.out:
             folder.require_unused(Path(config.out))
-        memory = checkpoint.read_memory(saved.path) if saved else assembling.new_memory(config)
+        if saved:
+            memory = checkpoint.read_memory(saved.path, config.memory_directory)
+        else:
+            memory = assembling.new_memory(config)
+        stack.callback(inside.release_directory, memory)
         run = assembling.new_run(config, given, memory, stack)
         run.clock_zero = began
         assembling.watch_for_reuse(run, stack, is_new=not saved)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..configs import Config
-from ..memory import Batch, ReplayMemory
+from ..memory import Batch, ReplayMemory, shelf
 from ..memory.datasets import load_minari
 from ..memory.episodes import episodes
 from ..memory.nest import Nest, map_leaves
@@ -59,6 +59,8 @@ def file_of(config: Config) -> Path | None:
         path /= folder.CHECKPOINT
         if not path.is_file():
             raise ValueError(f"that run has no {folder.CHECKPOINT}, which would hold its memory")
+    if (path / shelf.CHECKPOINT).is_file():  # It is a memory's own directory.
+        return path
     return path if path.is_file() and path.suffix not in (".hdf5", ".json") else None
 
 

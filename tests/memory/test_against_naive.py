@@ -2,9 +2,11 @@
 
 import copy
 import io
+import tempfile
 
 import gymnasium as gym
 import numpy as np
+import pytest
 from envs import Drift
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
@@ -12,7 +14,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from naive import Naive, as_bytes, assert_same, at, stacked
 
-from relive.memory import Prioritized, ReplayMemory
+from relive.memory import Prioritized, ReplayMemory, compact, packing, shelf
 from relive.wrappers import capture
 
 LEAVES = st.sampled_from([
@@ -31,13 +33,29 @@ MEMORIES = st.fixed_dictionaries({
     "n_step": st.integers(1, 4),
     "prioritized": st.sampled_from([False, Prioritized(alpha=1, eps=0.5)]),
     "compress": st.booleans(),
+    "kind": st.sampled_from(["plain", "plain", "compact", "directory"]),
 })  # fmt: skip
 seeded = settings(
     max_examples=150, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
 )
 
 
+@pytest.fixture(autouse=True)
+def small_segments(monkeypatch):
+    """Even these short runs then pack rows, train dictionaries and delete files."""
+    monkeypatch.setattr(compact, "SEGMENT_ROWS", 7)
+    monkeypatch.setattr(packing, "SMALLEST_DICTIONARY", 300)
+    monkeypatch.setattr(packing, "FEWEST_SAMPLES", 6)
+    monkeypatch.setattr(packing, "MOST_IN_A_GROUP", 2)
+    monkeypatch.setattr(shelf, "SMALLEST_FILE", 100)
+    monkeypatch.setattr("os.fsync", lambda descriptor: None)
+
+
 def pair(options, **more):
+    options = dict(options)
+    kind = options.pop("kind")
+    directory = tempfile.mkdtemp(dir=".") if kind == "directory" else None
+    more |= {"compact": kind == "compact", "directory": directory}
     memory = ReplayMemory(**options, gamma=0.5, seed=0, **more)
     return memory, Naive(options["capacity"], options["n_step"], 0.5)
 
@@ -76,6 +94,9 @@ def priorities_for(count, naive, rng):
 
 
 def reloaded(memory):
+    if memory.directory and len(memory) % 4:  # Otherwise it moves to the RAM, by a whole file.
+        memory.close()
+        return ReplayMemory.load(memory.directory)
     file = io.BytesIO()
     memory.save(file)
     return ReplayMemory.load(io.BytesIO(file.getvalue()))

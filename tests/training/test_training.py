@@ -168,7 +168,7 @@ def test_every_preset_starts_and_updates(name):
         "num_envs": 1,
         "threads": 1,
     }
-    short |= {"eval_episodes": 0}
+    short |= {"eval_episodes": 0, "batch_size": 2}
     result = train(preset=name, **short).summary
     assert result["updates"] > 0 and result["score_kind"] == config.score.replace("best", "last")
     assert result["eval_return_mean"] is None

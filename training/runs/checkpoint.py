@@ -15,7 +15,7 @@ from torch import Tensor
 from ...agents.model_file import to_bytes
 from ...configs import Config
 from ...configs.files import as_written
-from ...memory import ReplayMemory
+from ...memory import ReplayMemory, inside
 from ...memory.atomic import replacing
 from ..errors import RunError
 from . import trees
@@ -54,7 +54,8 @@ def write(path: Path, config: Config, state: dict[str, Any], memory: ReplayMemor
         archive.writestr("state.json", json.dumps(head))
         archive.writestr("tensors.safetensors", to_bytes(tensors))
         with archive.open("memory.relive", "w", force_zip64=True) as member:
-            memory.save(member)
+            inside.save_for_a_run(memory, member)
+    inside.run_is_saved(memory)
 
 
 def read(path: Path) -> Checkpoint:
@@ -71,10 +72,10 @@ def read(path: Path) -> Checkpoint:
         return Checkpoint(path, head["config"], trees.unflatten(head["state"], tensors))
 
 
-def read_memory(path: Path) -> ReplayMemory:
-    """The memory in a checkpoint of any version."""
+def read_memory(path: Path, directory: str = "") -> ReplayMemory:
+    """The memory in a checkpoint of any version. A resumed run gives its `memory_directory`."""
     with reading(path), zipfile.ZipFile(path) as archive, archive.open("memory.relive") as member:
-        return ReplayMemory.load(member)
+        return inside.load_for_a_run(member, "its memory", Path(directory) if directory else None)
 
 
 def _state_of_version_1(head: dict[str, Any], archive: zipfile.ZipFile) -> dict[str, Any]:

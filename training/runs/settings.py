@@ -36,6 +36,9 @@ def for_new_run(source: str | os.PathLike[str] | None, settings: dict[str, Any])
     """Unless a preset is named or extended, the env picks one to fill in the other settings."""
     given = anchored(users_settings(settings), Path())
     values = (read(source) if source else {}) | given
+    if values.get("memory_directory"):  # A resume may start in another working directory.
+        path = Path(values["memory_directory"]).expanduser().resolve()
+        values["memory_directory"] = given["memory_directory"] = str(path)
     has_preset = bool(source and _builds_on_a_preset(find(source)))
     if values.get("offline"):
         return build(source, _for_offline(values, has_preset) | given)
@@ -132,6 +135,8 @@ def _essence(key: str, value: Any) -> Any:
         return {name: _essence(key if name == "name" else "", part) for name, part in value.items()}
     if not (key and FIELDS[key].metadata["names"]):
         return value
+    if key == "memory_directory":  # It may have moved anywhere, and its checksums will show it.
+        return bool(value)
     if key == "network" and value.startswith(NAMELESS):  # Its weights will show whether it fits.
         return NAMELESS
     return Path(value).name if Path(value).is_absolute() or ".py:" in value else value

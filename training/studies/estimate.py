@@ -74,6 +74,8 @@ def _probe(config: Config) -> Costs:
     config = dataclasses.replace(
         config,
         learning_starts=0 if config.offline else WARM_UP_STEPS,
+        memory_directory="",
+        compact=config.compact or bool(config.memory_directory),
         epsilon_start=config.epsilon_end,
         random_warmup=False,  # Validations play by the network too.
     )

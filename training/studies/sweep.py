@@ -75,6 +75,9 @@ def _with_resources(job: Job, root: Path, where: Where) -> Job:
     path = root / job.name
     had = folder.read_config(path).threads if (path / folder.CONFIG).exists() else 0
     config = dataclasses.replace(job.config, threads=job.config.threads or had or 1)
+    if config.memory_directory:  # Only one memory can write to a directory.
+        own = Path(config.memory_directory, job.name)
+        config = dataclasses.replace(config, memory_directory=str(own))
     # Ray does not hide a node's GPUs from a task that reserved none.
     if where.ray and not where.gpus and config.device == "auto":
         config = dataclasses.replace(config, device="cpu")

@@ -1,0 +1,224 @@
+"""A store with two levels. Its newest rows are patches, and all others are packed with zstd.
+
+Packing changes nothing that a reader sees, and takes effect in one assignment. So it can be
+interrupted or fail anywhere, as it does on a full disk.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from . import codec, heads, packing
+from .compiled import kernel
+from .layout import Layout
+from .newest import Newest
+from .packing import Dictionary
+from .rows import NONE, Rows, append
+from .segments import Segment, Segments
+from .shelf import Directory, Piece
+from .store import Store, drop_lost_links
+
+SEGMENT_ROWS = 1024
+SEGMENT_BYTES = 2**26  # Of new frames, which are all unpacked at once to be packed.
+FEWEST_ROWS_FOR_A_DICTIONARY = 2**15
+
+
+class Levels(NamedTuple):
+    """Every row is in one of the two."""
+
+    packed: Segments
+    newest: Newest
+
+
+class CompactStore(Store):
+    """A packed row's `ids` are the numbers of its frames in its segment."""
+
+    ID = np.uint16
+
+    def __init__(
+        self, layout: Layout, rows: Rows, compress: bool, directory: Directory | None
+    ) -> None:
+        self.directory = directory
+        self._compress = compress
+        step_bytes = sum(cut.frame_bytes for cut in layout.cuts)
+        most_ids = 2**16 // (2 * max(cut.frames for cut in layout.cuts))
+        self._size = max(
+            1, min(SEGMENT_ROWS, rows.capacity, most_ids, SEGMENT_BYTES // max(1, step_bytes))
+        )
+        super().__init__(layout, rows, compress)
+        self.rows_at_once = min(self.rows_at_once, self._size)
+        self._dictionaries: list[Dictionary | None] = [None] * len(layout.cuts)
+        self._rows_until_training = 0
+
+    def _new_frames(self, compress: bool) -> "CompactStore":  # type: ignore[override]
+        self.set_packed(Segments([]))
+        return self
+
+    def set_packed(self, packed: Segments) -> None:
+        """Let these segments hold every row."""
+        newest = Newest(self.layout, self._size, self._compress, self.rows.next_key)
+        self.levels = Levels(packed, newest)
+
+    # What the forecast and `nbytes` ask of the frames
+
+    @property
+    def frame_bytes(self) -> int:
+        """The RAM that the frames take."""
+        return self.levels.packed.nbytes + self.levels.newest.nbytes
+
+    @property
+    def used_bytes(self) -> int:
+        """The RAM of the packed frames, as the newest segment foretells it."""
+        return int(self.recent_bytes_per_row(0, 0) * len(self.rows))
+
+    def recent_bytes_per_row(self, nbytes: int, next_key: int) -> float:
+        """The RAM that a row's frames took in the newest segments."""
+        recent = self.levels.packed.list[-8:]
+        rows = sum(segment.end_key - segment.first_key for segment in recent)
+        return sum(segment.body.nbytes for segment in recent) / max(1, rows)
+
+    # Writing
+
+    def commit(self, first_key: int, count: int) -> None:
+        """Add the staged steps in one compiled call, after packing the newest rows if need be."""
+        newest = self.levels.newest
+        # Keys jump ahead when rows are forgotten, and the newest rows must have no gap.
+        if len(newest) + count > self._size or newest.first_key + len(newest) != first_key:
+            self.pack()
+            self._forecast.check()
+            newest = self.levels.newest
+        self._forget_old_streams()
+        self._check_links_to_packed_rows(count)
+        frames = newest.frames
+        staging = self._staging
+        if not frames.has_room(count):
+            frames.make_room(count, 0)
+        _write(
+            frames.data, frames.space, frames.blocks, frames.leaves, frames.scratch,
+            newest.ids, newest.episodes, newest.counter, newest.first_key,
+            self.rows.table, self.rows.counters, self.payload,
+            count, staging.steps, staging.pairs, staging.ids, staging.payload,
+        )  # fmt: skip
+
+    def _check_links_to_packed_rows(self, count: int) -> None:
+        """A step continues a row only if its obs is that row's next_obs, byte for byte."""
+        previous = self._staging.steps["previous"]
+        boundary = self.levels.newest.first_key
+        for i, key in enumerate(previous[:count].tolist()):
+            if NONE < key < boundary and self.rows.holds(key):
+                slot = np.array([key % self.rows.capacity])
+                stored = [
+                    self._read_bytes(leaf, slot, slot)[1] for leaf in range(len(self.layout.cuts))
+                ]
+                if not np.array_equal(np.concatenate(stored), self._staging.pairs[i, 0]):
+                    previous[i] = NONE
+
+    def pack(self) -> None:
+        """Move all the newest rows to a segment, and drop the segments that no row needs."""
+        before = self.levels.packed
+        packed = before.from_key(self.rows.oldest_key)
+        if len(self.levels.newest):
+            packed = packed.with_newest(self._segment_on_the_shelf())
+        self.set_packed(packed)
+        if self.directory and packed.oldest_file is not before.oldest_file:
+            self.directory.tidy(self.pieces)
+
+    def _segment_on_the_shelf(self) -> Segment:
+        may_train = self._rows_until_training <= 0 and self.rows.capacity >= 4 * self._size
+        trains = may_train and 2 * len(self.levels.newest) > self._size
+        segment = self.newest_as_segment(self.directory.put if self.directory else Piece, trains)
+        if self.directory:
+            segment = segment._replace(head=self.directory.put(heads.write(self, segment)))
+        self._dictionaries = [groups.dictionary for groups in segment.groups]
+        if trains:  # Ever less often, so that even a huge memory has only a few dictionaries.
+            self._rows_until_training = max(FEWEST_ROWS_FOR_A_DICTIONARY, len(self.rows) // 2)
+        self._rows_until_training -= len(self.levels.newest)
+        return segment
+
+    def newest_as_segment(self, put: Callable[[bytes], Piece], trains: bool = False) -> Segment:
+        """Pack the newest rows. This fills their `ids`, which nothing reads until they move."""
+        newest = self.levels.newest
+        end_key = newest.first_key + len(newest)
+        slots = np.arange(newest.first_key, end_key) % self.rows.capacity
+        body = b""
+        all_groups = []
+        all_numbers = []
+        for leaf, dictionary in enumerate(self._dictionaries):
+            groups, numbers = newest.groups(leaf)
+            if trains and (trained := packing.train_dictionary(groups)):
+                dictionary = Dictionary(put(trained))
+            packed, where = packing.pack(groups, dictionary, len(body))
+            body += packed
+            all_groups.append(where)
+            all_numbers.append(numbers)
+        self.ids[slots] = np.concatenate(all_numbers, axis=2)
+        return Segment(newest.first_key, end_key, put(body), all_groups, None)
+
+    @property
+    def pieces(self) -> list[Piece]:
+        """All that the rows need, and the dictionaries that the next segment will use."""
+        in_use = [piece for segment in self.levels.packed.list for piece in segment.pieces]
+        return in_use + [each.piece for each in self._dictionaries if each]
+
+    def forget_frames_from(self, key: int) -> None:
+        """Drop what only the rows from `key` on have needed."""
+        packed, newest = self.levels
+        newest.counter[0] = min(len(newest), max(0, key - newest.first_key))
+        self.levels = Levels(packed.before_key(key), newest)
+        if not len(newest):
+            self.set_packed(self.levels.packed)
+
+    def clear_frames(self) -> None:
+        """Give the frames' RAM back, once no row needs them."""
+        self.set_packed(Segments([]))
+        self._forecast.start_over()
+
+    # Reading
+
+    def _read_bytes(self, leaf: int, first: np.ndarray, last: np.ndarray) -> np.ndarray:
+        packed, newest = self.levels
+        heap = newest.frames
+        frames, nbytes, _, column, _ = heap.leaves[leaf].tolist()
+        slots = np.concatenate([first, last])
+        keys = self.rows.keys[slots]
+        out = np.empty((len(slots), frames, nbytes), np.uint8)
+        is_new = keys >= newest.first_key
+        rows = np.flatnonzero(~is_new)
+        if len(rows) and nbytes:
+            ids = self.ids[slots[rows], rows // len(first), column : column + frames]
+            packed.read(leaf, keys[rows], ids, rows, out)
+        if len(rows) < len(slots):
+            rows = np.flatnonzero(is_new)
+            places = keys[rows] - newest.first_key
+            pairs = heap.read_bytes(leaf, newest.ids, places, places).reshape(
+                2, len(rows), frames, nbytes
+            )
+            out[rows] = pairs[rows // len(first), np.arange(len(rows))]
+        return out.reshape(len(slots), frames * nbytes)
+
+
+@kernel
+def _write(
+    data: np.ndarray, spaces: np.ndarray, blocks: np.ndarray, leaves: np.ndarray,
+    scratch: np.ndarray, ids: np.ndarray, episodes: np.ndarray, counter: np.ndarray, first_key: int,
+    table: np.ndarray, counters: np.ndarray, payload: np.ndarray,
+    count: int, steps: np.ndarray, pairs: np.ndarray, new_ids: np.ndarray, new_payload: np.ndarray,
+) -> None:  # fmt: skip
+    first_place = counter[0]
+    drop_lost_links(table, first_key + first_place, count, steps)
+    by_place = steps[:count].copy()
+    for i in range(count):
+        by_place[i].previous = max(NONE, steps[i].previous - first_key)
+    codec.write_frames(
+        data, spaces, blocks, leaves, scratch, ids, first_place, count, by_place, pairs, new_ids
+    )
+    for i in range(count):
+        place, previous = first_place + i, by_place[i].previous
+        if previous == NONE and steps[i].previous >= first_key:
+            steps[i].previous = NONE  # The codec has found that its obs is another.
+        episodes[place] = place if previous == NONE else episodes[previous]
+        for j in range(ids.shape[2]):
+            ids[place, 0, j], ids[place, 1, j] = new_ids[i, 0, j], new_ids[i, 1, j]
+    append(table, counters, payload, count, steps, new_payload)
+    counter[0] += count

@@ -1,0 +1,195 @@
+"""Where a compact memory puts its packed bytes: in the RAM, or in files that only ever grow."""
+
+import os
+import uuid
+import weakref
+import zlib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from .file import MemoryFileError, Reader
+
+CHECKPOINT = "memory.relive"
+LOCK = "writer.lock"
+SUFFIX = ".frames"
+SMALLEST_FILE = 2**24
+# A file is deleted only when all of it is old, and each is kept open. This limits both costs.
+FILES_AT_FULL_SIZE = 16
+
+
+class Piece:
+    """Some bytes in the RAM."""
+
+    file: Any = None
+
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+        self.size = self.nbytes = len(data)
+
+    def read_all(self) -> bytes:
+        """All its bytes."""
+        return self._data
+
+    def read_group(self, groups: Any, number: int) -> bytes:
+        """Those of one packed group."""
+        return self._data[groups.edges.item(number) : groups.edges.item(number + 1)]
+
+
+class File:
+    """An open file of frames. It can still be read after its writer has deleted it."""
+
+    def __init__(self, folder: Path, number: int, flags: int = os.O_RDONLY) -> None:
+        self.number = number
+        self.path = folder / f"{number:016x}{SUFFIX}"
+        self.descriptor = os.open(self.path, flags, 0o666)
+        weakref.finalize(self, os.close, self.descriptor)
+
+    @property
+    def size(self) -> int:
+        """In bytes."""
+        return os.fstat(self.descriptor).st_size
+
+
+class FilePiece(Piece):
+    """Some bytes in a file. A disk can change them at any time, so each read is checked."""
+
+    def __init__(self, file: File, offset: int, size: int, checksum: int) -> None:
+        self.file = file
+        self.offset = offset
+        self.size = size
+        self.checksum = checksum
+        self.nbytes = 0
+
+    def read_all(self) -> bytes:
+        return self._read(0, self.size, self.checksum)
+
+    def read_group(self, groups: Any, number: int) -> bytes:
+        start = groups.edges.item(number)
+        return self._read(start, groups.edges.item(number + 1), groups.checksums.item(number))
+
+    def _read(self, start: int, stop: int, checksum: int) -> bytes:
+        data = os.pread(self.file.descriptor, stop - start, self.offset + start)
+        if len(data) != stop - start or zlib.crc32(data) != checksum:
+            raise MemoryFileError(
+                f"{self.file.path} was altered, damaged or truncated. Restore it from another copy."
+            )
+        return data
+
+
+class Directory:
+    """The folder of a memory's files. One process may write to it, and any number may read.
+
+    Attributes:
+        checkpoint: The name of the checkpoint that this memory came from or last wrote.
+        kept: The numbers of the files that each saved state needs, by its owner.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], checkpoint: str | None = None) -> None:
+        self.path = Path(path).resolve()
+        self.checkpoint = checkpoint
+        self.kept: dict[str, set[int]] = {}
+        self._lock: Any = None
+        self._writer = 0  # The process that holds the lock. A forked one does not.
+        self._file: File | None = None
+        self._end = 0
+        self._bytes_kept = 0
+        self._unsynced: list[File] = []
+
+    @property
+    def is_ours(self) -> bool:
+        """Whether this memory is the writer."""
+        return self._writer == os.getpid()
+
+    def lock(self) -> None:
+        """Become the writer."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        lock = filelock.FileLock(self.path / LOCK, thread_local=False)
+        try:
+            lock.acquire(timeout=0)
+        except filelock.Timeout:
+            raise PermissionError(
+                f"another memory is writing to {self.path}, so this one can only be read. "
+                "Close that one, or use another directory."
+            ) from None
+        self._file = None  # Another writer may have deleted it.
+        self._lock = lock
+        self._writer = os.getpid()
+
+    def take_over(self) -> None:
+        """Become the writer, unless another has made a checkpoint since ours."""
+        self.lock()
+        if self._newest_checkpoint() != self.checkpoint:
+            self.unlock()
+            raise PermissionError(
+                f"{self.path} has a newer checkpoint than this memory, which can so only be read. "
+                "To add to it, load it again."
+            )
+
+    def _newest_checkpoint(self) -> str | None:
+        path = self.path / CHECKPOINT
+        if not path.exists():
+            return None
+        with path.open("rb") as source:
+            return Reader(source, str(path)).header()["checkpoint"]
+
+    def unlock(self) -> None:
+        """Let another memory become the writer."""
+        if self.is_ours:
+            self._writer = 0
+            self._lock.release()
+
+    def put(self, data: bytes) -> FilePiece:
+        """Append to the newest file. If that fails, the next call writes over what it left."""
+        try:
+            if not self._file or self._end > max(
+                SMALLEST_FILE, self._bytes_kept // FILES_AT_FULL_SIZE
+            ):
+                self._begin_a_file()
+            assert self._file
+            written = 0
+            while written < len(data):
+                rest = memoryview(data)[written:]
+                written += os.pwrite(self._file.descriptor, rest, self._end + written)
+        except OSError as error:
+            raise OSError(
+                error.errno,
+                f"cannot write frames to {self.path}: {error.strerror}. The memory and its last "
+                "checkpoint are whole. Make room there, and add the step again.",
+            ) from None
+        piece = FilePiece(self._file, self._end, len(data), zlib.crc32(data))
+        self._end += len(data)
+        return piece
+
+    def _begin_a_file(self) -> None:
+        self._bytes_kept = sum(path.stat().st_size for path in self._paths())
+        file = File(self.path, uuid.uuid4().int >> 65, os.O_RDWR | os.O_CREAT | os.O_EXCL)
+        self._unsynced.append(file)
+        self._file = None  # If an interruption comes next, the old file is not written over.
+        self._end = 0
+        self._file = file
+
+    def sync(self) -> None:
+        """Return once all that was put is on the disk."""
+        for file in self._unsynced:
+            os.fsync(file.descriptor)
+        folder = os.open(self.path, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+        self._unsynced = self._unsynced[-1:]
+
+    def tidy(self, pieces: Iterable[Piece]) -> None:
+        """Delete the files that hold none of these pieces, and that no saved state needs."""
+        needed = {piece.file.number for piece in pieces}.union(*self.kept.values())
+        needed |= {self._file.number} if self._file else set()
+        self._unsynced = [file for file in self._unsynced if file.number in needed]
+        for path in self._paths():
+            if int(path.stem, 16) not in needed:
+                path.unlink()
+
+    def _paths(self) -> list[Path]:
+        return list(self.path.glob("[0-9a-f]" * 16 + SUFFIX))
