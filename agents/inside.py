@@ -74,12 +74,21 @@ def sharing_target_passes(agent: DQN, hand_out: HandOut) -> Iterator[None]:
         agent._hand_out = None
 
 
-@torch.no_grad()
 def loss_on(agent: DQN, batch: Batch) -> float:
     """The rule's mean loss, with no noise and no update."""
+    return _judge(agent, batch)[0].mean().item()
+
+
+def errors_on(agent: DQN, batch: Batch) -> np.ndarray:
+    """The rule's error for each row, in the same way."""
+    return _judge(agent, batch)[1].numpy(force=True)
+
+
+@torch.no_grad()
+def _judge(agent: DQN, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
     transitions = on_device(agent._inputs.transitions(batch), agent.device)
     online, target = (q_function_for(transitions, net) for net in (agent.online, agent.target))
-    return agent.rule.loss(online, target, transitions)[0].mean().item()
+    return agent.rule.loss(online, target, transitions)
 
 
 def state_dict(agent: DQN) -> dict[str, Any]:

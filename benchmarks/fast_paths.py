@@ -20,6 +20,7 @@ from relive.agents.networks.images import Image
 from relive.configs import load
 from relive.training import assembling, train
 from relive.training.loop import Loop
+from relive.training.parts import Given
 
 TURNS = 30
 
@@ -70,7 +71,7 @@ CASES = [
 def gain(name: str, make_plain: Callable[[DQN, str], DQN], preset: str, env: str) -> None:
     config = load(preset, env=env, learning_starts=10**6, capacity=5_000, overlap=False)
     with ExitStack() as stack:
-        run = assembling.new_run(config, assembling.Given(), assembling.new_memory(config), stack)
+        run = assembling.new_run(config, Given(), assembling.new_memory(config), stack)
         run.player.start()
         while run.step < 2_000:
             run.loop.take_step()

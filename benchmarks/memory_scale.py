@@ -21,6 +21,7 @@ from memory_race import VECTOR, cartpole_steps, filled_with_vectors, race_adds, 
 from relive.configs import load
 from relive.memory import ReplayMemory
 from relive.training import assembling, state
+from relive.training.parts import Given
 from relive.training.process import usable_cores
 from relive.training.runs import checkpoint
 
@@ -45,7 +46,7 @@ def million_atari_steps() -> None:
         threads=usable_cores(),
     )
     memory = assembling.new_memory(config)
-    run = assembling.new_run(config, assembling.Given(), memory, ExitStack())
+    run = assembling.new_run(config, Given(), memory, ExitStack())
     run.player.start()
     run.loop.take_step()
     growth = machine.watch_growth()

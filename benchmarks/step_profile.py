@@ -19,6 +19,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from relive.agents import DQN
 from relive.configs import Config, load
 from relive.training import assembling
+from relive.training.parts import Given
 from relive.training.process import usable_cores
 from relive.training.run import Run
 
@@ -43,7 +44,7 @@ def split(config: Config, warm_up: int, steps: int, wait: bool = False) -> dict[
         setattr(owner, method, call)
 
     with ExitStack() as stack:
-        run = assembling.new_run(config, assembling.Given(), assembling.new_memory(config), stack)
+        run = assembling.new_run(config, Given(), assembling.new_memory(config), stack)
         run.player.start()
         while run.step < warm_up:
             run.loop.take_step()

@@ -12,6 +12,7 @@ TINY = 1e-30
 NEVER_ACTING = {
     "num_envs": 1,
     "overlap": False,
+    "actors": 0,
     "learning_starts": 0,
     "updates_per_burst": 1,
     "demonstration_share": 0.0,
@@ -35,6 +36,12 @@ class RunConfig(Settings):
         0, "CPU threads; 0 takes one for vectors, up to 8 for images; overlap doubles that", 0, 1024
     )
     overlap: bool = setting(False, "act while learning, with weights that are one burst old")
+    actors: int = setting(0, "let this many actors on Ray play num_envs envs each", 0, 4096)
+    actor_epsilon: float = setting(
+        0.4, "the first actor's epsilon; the last has its 8th power", 0, 1
+    )
+    piece_steps: int = incidental(32, "steps of its envs that an actor sends at a time", 1, 10_000)
+    ray_address: str = incidental("", "the actors' Ray cluster; by default one is started here")
     checkpoint_every: int = incidental(
         0, "steps between checkpoints; 0 spends 1% of the time on them"
     )
@@ -269,6 +276,8 @@ class Config(EvalConfig, AgentConfig, ScheduleConfig, MemoryConfig, EnvConfig, R
             raise ConfigError("learning_rate_end needs learning_rate_steps, the step to reach it")
         if self.offline:
             self._require_fit_for_offline()
+        if self.actors and self.overlap:
+            raise ConfigError("actors already play while the learner learns: turn overlap off")
         if self.hindsight and self.frame_stack > 1:
             raise ConfigError("hindsight cannot relabel a stack of goals: set frame_stack to 1")
         if self.hindsight and self.recurrent:

@@ -187,7 +187,7 @@ class CompactStore(Store):
         rows = np.flatnonzero(~is_new)
         if len(rows) and nbytes:
             ids = self.ids[slots[rows], rows // len(first), column : column + frames]
-            packed.read(leaf, keys[rows], ids, rows, out)
+            packed.read(leaf, keys[rows], np.ascontiguousarray(ids), rows, out)
         if len(rows) < len(slots):
             rows = np.flatnonzero(is_new)
             places = keys[rows] - newest.first_key

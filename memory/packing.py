@@ -5,6 +5,7 @@ a dictionary, which is trained on earlier frames, wins back what they lose in si
 """
 
 import zlib
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -72,16 +73,19 @@ def narrowed(edges: np.ndarray) -> np.ndarray:
     return edges.astype(np.uint32) if edges[-1] < 2**32 else edges
 
 
-def unpack(packed: list[bytes], dictionary: Dictionary | None, out: np.ndarray) -> None:
-    """Fill `out` with these groups, one after another, in one call of zstd."""
+def unpack(packed: list[bytes], dictionary: Dictionary | None, room: np.ndarray) -> Iterator[int]:
+    """Fill `room` with the next groups, again and again. Yields their number each time."""
     decompressor = zstandard.ZstdDecompressor(dictionary and dictionary.zstd)
     reader = decompressor.stream_reader(b"".join(packed), read_across_frames=True)
-    try:
-        is_whole = reader.readinto(out) == out.nbytes
-    except zstandard.ZstdError:
-        is_whole = False
-    if not is_whole:
-        raise MemoryFileError(
-            "this memory's file was altered or damaged: some frames cannot be unpacked. "
-            "Restore it from another copy."
-        )
+    for done in range(0, len(packed), len(room)):
+        part = room[: len(packed) - done]
+        try:
+            is_whole = reader.readinto(part) == part.nbytes
+        except zstandard.ZstdError:
+            is_whole = False
+        if not is_whole:
+            raise MemoryFileError(
+                "this memory's file was altered or damaged: some frames cannot be unpacked. "
+                "Restore it from another copy."
+            )
+        yield len(part)

@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from . import packing
-from .compiled import copy, kernel, long_kernel
-from .packing import Groups
+from .compiled import copy, kernel
+from .packing import Dictionary, Groups
 from .shelf import Piece
+
+PART_BYTES = 2**22  # Of groups that are unpacked at once.
 
 
 class Segment(NamedTuple):
@@ -79,54 +81,54 @@ class Segments:
         size = packing.frames_in_a_group(out.shape[2])
         owners = np.searchsorted(self._first_keys, keys, "right") - 1
         codes = ((owners[:, None] << 16) + ids // size).ravel()
-        wanted = np.empty((2, len(codes)), np.int64)
-        places = np.empty(len(codes), np.int64)
-        count = _list_groups(codes, codes.argsort(), wanted, places)
-        groups = np.empty((count, size, out.shape[2]), np.uint8)
-        self._unpack(leaf, *wanted[:, :count].tolist(), groups)
-        _gather(groups, places.reshape(ids.shape), ids, rows, out)
-
-    def _unpack(self, leaf: int, owners: list[int], numbers: list[int], out: np.ndarray) -> None:
-        """Groups that come one after another and have the same dictionary are unpacked together."""
-        packed: list[Any] = []
-        dictionary = None
+        order = codes.argsort()
+        wanted = np.empty((3, len(codes) + 1), np.int64)
+        count = _list_groups(codes, order, wanted)
+        at_once = min(count, max(1, PART_BYTES // (size * out.shape[2])))
+        room = np.empty((at_once, size, out.shape[2]), np.uint8)
         done = 0
+        for dictionary, packed in self._packed(leaf, *wanted[:2, :count].tolist()):
+            for unpacked in packing.unpack(packed, dictionary, room):
+                _gather(room, wanted[2, done : done + unpacked + 1], order, ids, rows, out)
+                done += unpacked
+
+    def _packed(
+        self, leaf: int, owners: list[int], numbers: list[int]
+    ) -> list[tuple[Dictionary | None, list[bytes]]]:
+        """The groups' bytes, in runs that have the same dictionary."""
+        runs: list[tuple[Dictionary | None, list[bytes]]] = []
         for owner, number in zip(owners, numbers, strict=True):
             segment = self.list[owner]
             groups = segment.groups[leaf]
-            if packed and groups.dictionary is not dictionary:
-                packing.unpack(packed, dictionary, out[done : done + len(packed)])
-                done += len(packed)
-                packed = []
-            dictionary = groups.dictionary
-            packed.append(segment.body.read_group(groups, number))
-        packing.unpack(packed, dictionary, out[done:])
+            if not runs or groups.dictionary is not runs[-1][0]:
+                runs.append((groups.dictionary, []))
+            runs[-1][1].append(segment.body.read_group(groups, number))
+        return runs
 
 
 @kernel
-def _list_groups(
-    codes: np.ndarray, order: np.ndarray, wanted: np.ndarray, places: np.ndarray
-) -> int:
-    """List each group's segment and number once, and note each code's place in that list."""
+def _list_groups(codes: np.ndarray, order: np.ndarray, wanted: np.ndarray) -> int:
+    """List each group once: its segment, its number, and where its frames start in `order`."""
     count = 0
     for i in range(len(order)):
         code = codes[order[i]]
         if i == 0 or code != codes[order[i - 1]]:
-            wanted[0, count], wanted[1, count] = code >> 16, code & 0xFFFF
+            wanted[0, count], wanted[1, count], wanted[2, count] = code >> 16, code & 0xFFFF, i
             count += 1
-        places[order[i]] = count - 1
+    wanted[2, count] = len(order)
     return count
 
 
-@long_kernel
+@kernel
 def _gather(
-    groups: np.ndarray, places: np.ndarray, ids: np.ndarray, rows: np.ndarray, out: np.ndarray
-) -> None:
+    groups: np.ndarray, starts: np.ndarray, order: np.ndarray, ids: np.ndarray, rows: np.ndarray,
+    out: np.ndarray,
+) -> None:  # fmt: skip
+    """Copy each frame of these unpacked groups to the places that want it."""
     _, size, nbytes = groups.shape
-    for i in range(len(rows)):
-        for j in range(ids.shape[1]):
-            source = (
-                np.int64(groups.ctypes.data) + (places[i, j] * size + ids[i, j] % size) * nbytes
-            )
-            target = np.int64(out.ctypes.data) + (rows[i] * ids.shape[1] + j) * nbytes
-            copy(target, source, nbytes)
+    frames = ids.shape[1]
+    for group in range(len(starts) - 1):
+        for place in order[starts[group] : starts[group + 1]]:
+            i, j = place // frames, place % frames
+            source = np.int64(groups.ctypes.data) + (group * size + ids[i, j] % size) * nbytes
+            copy(np.int64(out.ctypes.data) + (rows[i] * frames + j) * nbytes, source, nbytes)

@@ -1,5 +1,8 @@
 """Small envs whose right answers are known."""
 
+import os
+import time
+
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
@@ -157,3 +160,50 @@ class MaskedByMethod(Masked):
         self.left -= 1
         obs, info = self.observe()
         return obs, float(action), self.left == 0, False, info
+
+
+class Provable(gym.Env):
+    """Each observation proves where it came from: (episode, step, last action, process).
+
+    An episode lasts 5 to 24 steps, as its number says, and a step pays its own number.
+    """
+
+    def __init__(self, pause=0):
+        self.pause = pause
+        self.observation_space = spaces.Box(0, 2**24, (4,))
+        self.action_space = spaces.Discrete(3)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.episode, self.k = int(self.np_random.integers(2**24)), 0
+        return np.float32([self.episode, 0, 0, os.getpid()]), {}
+
+    def step(self, action):
+        time.sleep(self.pause)
+        self.k += 1
+        obs = np.float32([self.episode, self.k, action, os.getpid()])
+        return (
+            obs,
+            float(self.k),
+            self.k == 5 + self.episode % 20,
+            False,
+            {"sent": 1, "not": lambda: 0},
+        )
+
+
+def assert_provable(memory):
+    """Every row is a true step, and every window a true run of them. Returns the rows."""
+    steps, windows = memory.transitions(n_step=1), memory.transitions(n_step=3)
+    episode, k, _, process = steps.obs.T
+    assert np.array_equal(steps.next_obs, np.stack([episode, k + 1, steps.action, process], axis=1))
+    assert np.array_equal(steps.reward, k + 1)
+    assert np.array_equal(steps.terminated, k + 1 == 5 + episode % 20)
+    held = {tuple(obs) for obs in steps.obs[:, [0, 1, 3]].tolist()}
+    assert len(held) == len(steps)
+    for obs, window in zip(
+        steps.obs.tolist(), map(windows.__getitem__, range(len(steps))), strict=True
+    ):
+        rewards = [obs[1] + i + 1 for i in range(3) if (obs[0], obs[1] + i, obs[3]) in held]
+        assert window.next_obs[:2].tolist() == [obs[0], rewards[-1]]
+        assert np.isclose(window.reward, sum(r * memory.gamma**i for i, r in enumerate(rewards)))
+    return steps

@@ -1,8 +1,12 @@
+import importlib.util
 import json
+import shutil
+import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from gymnasium.vector import VectorEnv
 
@@ -102,3 +106,13 @@ def assert_same_run(one, other):
         Path(one, "model.safetensors").read_bytes() == Path(other, "model.safetensors").read_bytes()
     )
     assert summary(one)["eval_returns"] == summary(other)["eval_returns"]
+
+
+def needs_sealed_ray(test):
+    """Ray is started only in a network namespace, where it can reach nothing."""
+    can_seal = (
+        shutil.which("unshare")
+        and not subprocess.run(["unshare", "-rn", "true"], capture_output=True).returncode
+    )
+    is_possible = can_seal and importlib.util.find_spec("ray")
+    return pytest.mark.skipif(not is_possible, reason="needs Ray and network namespaces")(test)

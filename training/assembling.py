@@ -6,15 +6,15 @@ import weakref
 from contextlib import ExitStack
 from typing import Any
 
-import gymnasium as gym
 import torch
 from torch import nn
 
-from ..agents import DQN, Rule, model_file
+from ..agents import model_file
 from ..agents.networks.encoders import Custom, has_picture
 from ..configs import Config
 from ..memory import Prioritized, ReplayMemory
-from . import env_setup, importing, logged_env, naming
+from . import env_setup, importing, naming
+from .actors.loop import ApeX
 from .callbacks import Callback
 from .envs import building, sharing
 from .envs.goals import goal_functions
@@ -27,26 +27,16 @@ from .importing import NAMELESS
 from .loop import Loop
 from .offline import Offline
 from .overlap import Overlap
+from .parts import Given, new_agent, training_recipe
 from .preloading import preload
 from .process import torch_settings, usable_cores
-from .randomness import AGENT, DEMONSTRATIONS, ENVS, EVALUATION, MEMORY, generator, seed_of
+from .randomness import DEMONSTRATIONS, ENVS, EVALUATION, MEMORY, generator, seed_of
 from .run import Run
 from .runs import models
 from .sources import Source, new_source
 
 MOST_THREADS = 8  # A batch of 32 images has no work for more.
 _trained = weakref.WeakValueDictionary[int, torch.Tensor]()  # Users' parameters, by their ids.
-
-
-@dataclasses.dataclass(frozen=True)
-class Given:
-    """The objects from Python that stand in for the names in a config."""
-
-    env: Any = None
-    eval_env: Any = None
-    network: Any = None
-    rule: Rule | None = None
-    callbacks: list[Any] | None = None
 
 
 def new_memory(config: Config, stream: int = MEMORY) -> ReplayMemory:
@@ -67,27 +57,27 @@ def new_run(config: Config, given: Given, memory: ReplayMemory, stack: ExitStack
     sides = 2 if config.overlap else 1  # Acting and learning each get half of the threads.
     threads = config.threads or min(sides * MOST_THREADS, usable_cores())
     rng = generator(config, ENVS)
-    recipe = _training_recipe(dataclasses.replace(config, threads=max(1, threads // sides)), given)
+    recipe = training_recipe(dataclasses.replace(config, threads=max(1, threads // sides)), given)
     env = building.make_captured(recipe, memory, first_seeds(rng, config.num_envs))
     stack.callback(env.close)
-    agent = DQN(
-        env.single_observation_space,
-        env.single_action_space,
-        config,
-        seed=seed_of(config, AGENT),
-        device=config.device,
-        network=importing.find_network(config.network) if given.network is None else given.network,
-        rule=_named_rule(config) if given.rule is None else given.rule,
-    )
+    agent = new_agent(config, given, env)
     if not (config.threads or has_picture(agent.observation_space)):
         threads = min(threads, sides)
     config = dataclasses.replace(config, threads=threads)
     stack.enter_context(torch_settings(max(1, threads // sides), config.seed))
     run = Run(config, agent, memory, ReplayablePlayer(env, rng, config.mask_key))
     run.source = _new_source(run, recipe, stack)
-    run.loop = (Offline if config.offline else Overlap if config.overlap else Loop)(run)
+    run.loop = _new_loop(run, given)
     stack.callback(run.loop.close)
     return run
+
+
+def _new_loop(run: Run, given: Given) -> Loop:
+    if run.config.actors:
+        return ApeX(run, given)
+    if run.config.offline:
+        return Offline(run)
+    return Overlap(run) if run.config.overlap else Loop(run)
 
 
 def _new_source(run: Run, recipe: Recipe, stack: ExitStack) -> Source:
@@ -97,26 +87,6 @@ def _new_source(run: Run, recipe: Recipe, stack: ExitStack) -> Source:
         memories.append(new_memory(config, DEMONSTRATIONS))
     functions = goal_functions(run.player.env, recipe, stack) if config.hindsight else None
     return new_source(config, memories, run.agent.observation_space, functions)
-
-
-def _training_recipe(config: Config, given: Given) -> Recipe:
-    if config.offline and not config.env:
-        return Recipe(config, logged_env.stand_in(config))
-    needs_copies = config.num_envs > 1 or config.async_envs
-    if isinstance(given.env, gym.Env) and needs_copies:
-        return Recipe(config, sharing.copier(given.env))
-    return Recipe(config, given.env)
-
-
-def _named_rule(config: Config) -> Rule | None:
-    if not config.rule:
-        return None
-    with torch.random.fork_rng(devices=[]):  # The rule may draw weights of its own.
-        torch.default_generator.manual_seed(config.seed)
-        rule = importing.make(config.rule, "rule")
-    if not isinstance(rule, Rule):
-        raise RunError(f"{importing.name_in(config.rule)} must be a subclass of relive.agents.Rule")
-    return rule
 
 
 def start(run: Run) -> None:
@@ -192,7 +162,7 @@ def new_examiner(run: Run, given: Given) -> Examiner:
     if config.eval_env:
         recipe = Recipe(config, given.eval_env)
     else:
-        recipe = dataclasses.replace(_training_recipe(run.config, given), config=config)
+        recipe = dataclasses.replace(training_recipe(run.config, given), config=config)
     if not (config.eval_episodes or config.validate_every):
         return Examiner(recipe)
     if config.eval_env or config.eval_env_kwargs:

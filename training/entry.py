@@ -15,10 +15,10 @@ from ..agents.dqn import Encoder
 from ..configs import Config
 from ..memory import ReplayMemory, inside
 from . import assembling, importing, naming, state
-from .assembling import Given
 from .callbacks import Callback
 from .envs.recipe import Factory, require_one_env
 from .errors import RunError
+from .parts import Given
 from .runs import checkpoint, folder, settings
 from .runs.metrics import require_free_names
 from .runs.summary import in_words

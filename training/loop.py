@@ -8,7 +8,7 @@ from .run import Run
 
 
 class Loop:
-    """Acts and learns in turn. `overlap.py` has a loop that does both at once."""
+    """Acts and learns in turn. `overlap.py`, `offline.py` and `actors/` have the other loops."""
 
     def __init__(self, run: Run) -> None:
         self.run = run
@@ -55,6 +55,10 @@ class Loop:
             run.source.report(batch.key, errors)
             run.counters.count_updates(together, run.agent.loss)
             updates -= together
+
+    def epsilon(self, step: int) -> float | None:
+        """The chance of a random action, for those who report it."""
+        return schedules.epsilon(self.run.config, step)
 
     # The rest matters only to a loop that has work under way between its steps.
 

@@ -14,3 +14,6 @@ class Offline(Loop):
         self.update_target(run.step)
         self.learn(1)
         return []
+
+    def epsilon(self, step: int) -> None:
+        """It never acts."""

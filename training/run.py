@@ -61,6 +61,7 @@ class Run:
         self.hooks: dict[str, list[Callable[..., None]]] = {}  # The methods that listen to each.
         self.stopped_by: str | None = None
         self.callback_error: BaseException | None = None
+        self.check_for_stop: Callable[[], None] = lambda: None  # For a loop that has to wait.
         self.clock_zero = time.monotonic()
 
     @property

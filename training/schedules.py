@@ -24,6 +24,13 @@ def epsilon(config: ScheduleConfig, step: int) -> float:
     return decay(config.epsilon_start, config.epsilon_end, config.epsilon_steps, since)
 
 
+def actor_epsilon(config: Config, actor: int, step: int) -> float:
+    """Ape-X's: 0.4 for the first actor and 0.4 ** 8 for the last, after any random warm-up."""
+    if config.random_warmup and step < config.learning_starts:
+        return 1.0
+    return config.actor_epsilon ** (1 + 7 * actor / max(1, config.actors - 1))
+
+
 def beta(config: Config, step: int) -> float:
     """The exponent of the importance weights."""
     if not config.beta_steps:

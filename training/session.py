@@ -40,6 +40,7 @@ class Session:
         self._run = run
         self._examiner = examiner
         self._stops = StopRequests()
+        run.check_for_stop = self._stops.check
         self._progress = None if quiet else Progress()
         self._validation = Validation(examiner)
         self._checkpoints = Checkpoints()

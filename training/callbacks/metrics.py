@@ -27,9 +27,9 @@ class Metrics(Callback):
     def on_step(self, run: Run) -> None:
         before = run.step - run.config.num_envs
         if schedules.times_due(run.config.log_every, before, run.step):
-            self._log_learning(run, schedules.epsilon(run.config, before))
+            self._log_learning(run, run.loop.epsilon(before))
 
-    def _log_learning(self, run: Run, epsilon: float) -> None:
+    def _log_learning(self, run: Run, epsilon: float | None) -> None:
         run.require_finite()
         counters = run.counters
         loss = float(counters.loss_sum) / counters.loss_count if counters.loss_count else None
@@ -37,7 +37,7 @@ class Metrics(Callback):
         counters.loss_count = 0
         line = {
             "updates": counters.updates,
-            "epsilon": None if run.config.offline else epsilon,
+            "epsilon": epsilon,
             "loss": loss,
             "mean_max_q": run.mean_max_q(),
             "seconds": round(run.seconds, 3),

@@ -3,7 +3,6 @@
 from typing import Any
 
 from ...agents.inside import describe_path
-from .. import schedules
 from ..display import Display
 from ..envs.building import ATARI_SETTINGS
 from ..run import Run
@@ -29,8 +28,7 @@ class Progress(Callback):
 
     def on_step(self, run: Run) -> None:
         if self._display.is_due or run.is_over:
-            epsilon = None if run.config.offline else schedules.epsilon(run.config, run.step)
-            self._display.show_training(run.step, epsilon)
+            self._display.show_training(run.step, run.loop.epsilon(run.step))
 
     def while_playing(self, run: Run, finished: int) -> None:
         """Show that an evaluation is under way."""
@@ -63,6 +61,11 @@ def _introduction(run: Run) -> list[str]:
         f"{start} in {run.folder}: {source}, seed {config.seed}, {weights:,} weights, "
         f"envs {config.num_envs}, device {run.agent.device}, threads {config.threads}"
     ]
+    if config.actors:
+        lines.append(
+            f"{config.actors} actors on Ray each play that many envs. Timing decides the order of "
+            "their steps, so the seed does not repeat this run."
+        )
     if run.player.is_atari:
         named = (f"{name} {getattr(config, name)}".lower() for name in ATARI_SETTINGS)
         lines.append(f"Atari: {', '.join(named)}")

@@ -107,7 +107,7 @@ class Adapter(gym.Wrapper):
         return obs, reward, terminated, truncated or is_cut, kept
 
     def _ending(self, info: Any, was_cut: bool) -> Ending:
-        kept = {key: value for key, value in info.items() if not is_worker() or _can_send(value)}
+        kept = {key: value for key, value in info.items() if not is_worker() or can_send(value)}
         own_return = read_reward(self._tap.total) if self._tap.wrappers else None
         return Ending(snapshot(kept), own_return, was_cut)
 
@@ -161,7 +161,7 @@ def _is_info(info: Any) -> bool:
     return type(info) is dict or info is None or hasattr(info, "items")
 
 
-def _can_send(value: Any) -> bool:
+def can_send(value: Any) -> bool:
     """Whether a worker's pipe takes it."""
     try:
         pickle.dumps(value)

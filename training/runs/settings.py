@@ -48,7 +48,9 @@ def for_new_run(source: str | os.PathLike[str] | None, settings: dict[str, Any])
             picked.pop("overlap", None)
         values = picked | values
     # Only its author knows whether a network can act and learn at once, so it waits to be asked.
-    if values.get("network") and not ("overlap" in settings or _asks_for_overlap(source)):
+    # Actors leave it nothing to do.
+    is_unwanted = values.get("network") or values.get("actors")
+    if is_unwanted and not ("overlap" in settings or _asks_for_overlap(source)):
         values.pop("overlap", None)
     return build(source, values)
 

@@ -1,13 +1,12 @@
 """A sweep's runs as Ray tasks. Every node needs Relive, and the sweep's folder at the same path."""
 
-import logging
-import os
 import signal
 import warnings
 from pathlib import Path
 from typing import Any
 
-from ..errors import RunError, Stopped
+from ..errors import Stopped
+from ..on_ray import connected
 from . import worker
 from .plan import Job, Outcomes
 from .sweep_folder import cause_of_failure, planned
@@ -21,13 +20,7 @@ class Preempted(Exception):
 
 def on_ray(jobs: list[Job], root: Path, address: str, gpus: float) -> Outcomes:
     """Give each run a task on the cluster at `address`, with its threads and a share of a GPU."""
-    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-    try:
-        import ray
-    except ModuleNotFoundError:
-        raise RunError("--ray needs a package: pip install 'relive-rl[ray]'") from None
-    ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
-    try:
+    with connected(address) as ray:
         most_threads = max((job.config.threads for job in jobs), default=1)
         _warn_if_no_node_fits(ray.nodes(), most_threads, gpus)
         options: dict[str, Any] = {
@@ -48,8 +41,6 @@ def on_ray(jobs: list[Job], root: Path, address: str, gpus: float) -> Outcomes:
                     cause = cause_of_failure(root, job.name, job.config, otherwise=str(lost))
                 yield job, cause
             yield None
-    finally:
-        ray.shutdown()
 
 
 def _warn_if_no_node_fits(nodes: list[Any], cpus: int, gpus: float) -> None:

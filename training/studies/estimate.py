@@ -14,6 +14,7 @@ from ...memory import inside
 from ...memory.checks import in_units
 from .. import assembling
 from ..errors import describe
+from ..parts import Given
 from ..run import Run
 from .plan import Job
 
@@ -74,13 +75,14 @@ def _probe(config: Config) -> Costs:
     config = dataclasses.replace(
         config,
         learning_starts=0 if config.offline else WARM_UP_STEPS,
+        actors=0,  # One process is timed, as the cluster may not be there yet.
         memory_directory="",
         compact=config.compact or bool(config.memory_directory),
         epsilon_start=config.epsilon_end,
         random_warmup=False,  # Validations play by the network too.
     )
     with ExitStack() as stack:
-        run = assembling.new_run(config, assembling.Given(), assembling.new_memory(config), stack)
+        run = assembling.new_run(config, Given(), assembling.new_memory(config), stack)
         assembling.start(run)
         half = max(1, config.learning_starts // 2)
         _seconds_a_step(run, half)  # Loads the compiled code.

@@ -1,14 +1,11 @@
 """A sweep on Ray."""
 
-import importlib.util
-import shutil
 import subprocess
 import sys
 from pathlib import Path
 
-import pytest
 import tomli_w
-from helpers import QUICK, TESTS, assert_same_run, summary
+from helpers import QUICK, TESTS, assert_same_run, needs_sealed_ray, summary
 
 from relive.training import train
 from relive.training.studies import cluster, plan
@@ -21,17 +18,7 @@ def test_a_node_that_cannot_see_the_sweeps_folder_says_so():
     assert "storage that all nodes share" in cluster.run_task(Path("elsewhere"), job)
 
 
-def has_network_namespaces():
-    return (
-        shutil.which("unshare")
-        and subprocess.run(["unshare", "-rn", "true"], capture_output=True).returncode == 0
-    )
-
-
-@pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="needs Ray")
-@pytest.mark.skipif(
-    not has_network_namespaces(), reason="Ray starts only where it can reach nothing"
-)
+@needs_sealed_ray
 def test_runs_survive_the_loss_of_a_ray_node_and_a_sigterm_to_a_worker():
     # Each of a run's two envs is held after 60 steps, which is past the checkpoint at step 100.
     settings = QUICK | {"steps": 1_000, "checkpoint_every": 100, "wrappers": held_after(60)}

@@ -1,0 +1,54 @@
+"""Trains with an actor on each of two Ray nodes. It kills one actor, and then the other's node.
+
+Its test starts it in a network namespace.
+"""
+
+import os
+import signal
+
+import psutil
+from envs import Provable, assert_provable
+from sealed_ray import new_cluster
+
+from relive.training import Callback, train
+
+
+class Disasters(Callback):
+    """Each comes once every living actor has sent rows, and the run ends after the last."""
+
+    def __init__(self):
+        self.processes = set()
+        self.disasters = {2: self.kill_an_actor, 3: self.replace_the_node, 4: self.finish}
+
+    def on_step(self, run):
+        self.processes.add(int(run.memory.transitions(-1).obs[0, 3]))
+        if disaster := self.disasters.pop(len(self.processes), None):
+            disaster(run)
+
+    def kill_an_actor(self, run):
+        [raylet] = cluster.head_node.all_processes["raylet"]
+        on_head = {
+            child.pid for child in psutil.Process(raylet.process.pid).children(recursive=True)
+        }
+        [victim] = self.processes & on_head
+        os.kill(victim, signal.SIGKILL)
+
+    def replace_the_node(self, run):
+        cluster.remove_node(doomed, allow_graceful=False)
+        cluster.add_node(num_cpus=1, object_store_memory=10**8, node_ip_address="127.0.0.1")
+
+    def finish(self, run):
+        run.stop()
+
+
+cluster, doomed = new_cluster(cpus=(1, 1))
+try:
+    watch = Disasters()
+    settings = {"actors": 2, "ray_address": cluster.address, "num_envs": 2, "piece_steps": 7}
+    settings |= {"steps": 10**6, "prioritized": True, "hidden": [8], "learning_starts": 50}
+    settings |= {"validate_every": 0, "score": "last", "eval_episodes": 0, "log_every": 100}
+    result = train(lambda: Provable(pause=0.01), **settings, callbacks=[watch], out="run")
+finally:
+    cluster.shutdown()
+assert not watch.disasters
+assert len(assert_provable(result.memory)) == result.summary["steps"]
