@@ -5,7 +5,12 @@ from typing import Any
 import cpprb
 import gymnasium as gym
 import numpy as np
+import torch
+import zstandard
 from stable_baselines3.common.buffers import ReplayBuffer
+from torch.utils.data import default_collate
+from torchrl.data import CompressedListStorage
+from torchrl.data import ReplayBuffer as TorchRLBuffer
 
 from relive.memory import ReplayMemory
 
@@ -13,11 +18,16 @@ BATCH = 32
 ERRORS = np.random.default_rng(0).random(BATCH)
 
 
+def is_stack(shape: tuple[int, ...]) -> bool:
+    return shape == (4, 84, 84)
+
+
 class Relive:
     name = "Relive"
+    compact = False
 
     def __init__(self, capacity: int, space: gym.spaces.Box) -> None:
-        self.memory = ReplayMemory(capacity, prioritized=True, seed=0)
+        self.memory = ReplayMemory(capacity, prioritized=True, seed=0, compact=self.compact)
         self.add = self.memory.add
 
     def add_many(self, *columns: np.ndarray) -> None:
@@ -27,20 +37,54 @@ class Relive:
         self.memory.update_priorities(self.memory.sample(BATCH).key, ERRORS)
 
 
+class Compact(Relive):
+    name = "Relive, compact"
+    compact = True
+
+
+class TorchRL:
+    """Its compressed storage with zstd 3, and no priorities. Two stacks are kept as five frames."""
+
+    name = "TorchRL"
+
+    def __init__(self, capacity: int, space: gym.spaces.Box) -> None:
+        self.is_stack = is_stack(space.shape)
+        pack = zstandard.ZstdCompressor(3).compress
+        unpack = zstandard.ZstdDecompressor().decompress
+        storage = CompressedListStorage(
+            capacity,
+            compression_fn=lambda tensor: pack(tensor.numpy()),
+            decompression_fn=lambda data, about: torch.from_numpy(
+                np.frombuffer(bytearray(unpack(data)), np.uint8).reshape(about["shape"])
+            ),
+        )
+        self.buffer = TorchRLBuffer(storage=storage, batch_size=BATCH, collate_fn=default_collate)
+
+    def add(self, obs: Any, action: Any, reward: Any, next_obs: Any, done: Any) -> None:
+        frames = (
+            np.concatenate([obs, next_obs[-1:]]) if self.is_stack else np.stack([obs, next_obs])
+        )
+        self.buffer.add(
+            {"frames": torch.from_numpy(frames), "action": action, "reward": reward, "done": done}
+        )
+
+    def sample(self) -> None:
+        self.buffer.sample()
+
+
 class Cpprb:
     """With `next_of` and, for Atari, `stack_compress`, which wants frames on the last axis."""
 
     name = "cpprb"
 
     def __init__(self, capacity: int, space: gym.spaces.Box) -> None:
-        is_stack = len(space.shape) == 3
-        shape = (*space.shape[1:], space.shape[0]) if is_stack else space.shape
+        shape = (*space.shape[1:], space.shape[0]) if is_stack(space.shape) else space.shape
         columns = {"obs": {"shape": shape, "dtype": space.dtype}, "act": {"dtype": np.int64}}
         self.buffer = cpprb.PrioritizedReplayBuffer(
             capacity,
             columns | {"rew": {}, "done": {}},
             next_of="obs",
-            stack_compress="obs" if is_stack else None,
+            stack_compress="obs" if is_stack(space.shape) else None,
         )
 
     def add(self, obs: Any, action: Any, reward: Any, next_obs: Any, done: Any) -> None:
@@ -73,6 +117,6 @@ class StableBaselines3:
 def in_own_layout(contender: Any, step: tuple) -> tuple:
     """Each contender is handed arrays in the layout that it wants, outside its timing."""
     obs, action, reward, next_obs, done = step
-    if isinstance(contender, Cpprb) and obs.ndim == 3:
+    if isinstance(contender, Cpprb) and is_stack(obs.shape):
         obs, next_obs = (np.stack(list(stack), axis=-1) for stack in (obs, next_obs))
     return obs, action, reward, next_obs, done

@@ -1,4 +1,4 @@
-"""Races the memory against cpprb and Stable-Baselines3, taking turns in one process.
+"""Races the memory against cpprb, Stable-Baselines3 and TorchRL, taking turns in one process.
 
 python benchmarks/memory_race.py [--plot docs/images/memory.png]
 """
@@ -15,12 +15,16 @@ from typing import Any
 import gymnasium as gym
 import machine
 import numpy as np
+import scene_frames
+import torch
 from atari_frames import GAMES, recording, transitions
-from contenders import Cpprb, Relive, StableBaselines3, in_own_layout
+from contenders import Compact, Cpprb, Relive, StableBaselines3, TorchRL, in_own_layout
 
 from relive.wrappers import capture
 
-CONTENDERS = (Relive, Cpprb, StableBaselines3)
+CONTENDERS = (Relive, Compact, Cpprb, StableBaselines3, TorchRL)
+SCENE = "vizdoom"
+SCENE_ROWS = 4_000
 ATARI = gym.spaces.Box(0, 255, (4, 84, 84), np.uint8)
 VECTOR = gym.spaces.Box(-np.inf, np.inf, (4,), np.float32)
 TURN = 50  # Calls that one contender makes before the next takes over.
@@ -56,9 +60,11 @@ def player(env: gym.Env) -> Callable[..., None]:
 
 def race_adds(contenders: list[Any], space: gym.Space, steps: Iterable[tuple]) -> Figures:
     """Mean microseconds a step. Ours is what `capture` adds to the env's own."""
-    ours, steps, count = contenders[0], iter(steps), 0
+    steps, count = iter(steps), 0
+    ours = [contender for contender in contenders if isinstance(contender, Relive)]
     adds = {contender: contender.add for contender in contenders}
-    adds |= {ours: player(capture(Playback(space), ours.memory)), None: player(Playback(space))}
+    adds |= {each: player(capture(Playback(space), each.memory)) for each in ours}
+    adds[None] = player(Playback(space))
     seconds: dict[Any, float] = defaultdict(float)
     while turn := list(itertools.islice(steps, TURN)):
         for contender, add in adds.items():
@@ -68,7 +74,8 @@ def race_adds(contenders: list[Any], space: gym.Space, steps: Iterable[tuple]) -
                 add(*step)
             seconds[contender] += time.perf_counter() - start
         count += len(turn)
-    seconds[ours] -= seconds[None]
+    for each in ours:
+        seconds[each] -= seconds[None]
     return {contender.name: seconds[contender] / count * 1e6 for contender in contenders}
 
 
@@ -83,12 +90,19 @@ def race_samples(contenders: list[Any], turns: int) -> Figures:
     return {name: statistics.median(turn_times) for name, turn_times in times.items()}
 
 
+def steps_of(game: str, rows: int) -> tuple[gym.Space, Iterator[tuple]]:
+    if game == SCENE:
+        return gym.spaces.Box(0, 255, scene_frames.SHAPE, np.uint8), scene_frames.transitions(rows)
+    return ATARI, transitions(recording(game, rows))
+
+
 def resident_bytes(kind: type, game: str, rows: int) -> float:
     """How much a fresh process grows for each transition, once the code is loaded."""
-    played = recording(game, rows)
     for capacity in (100, rows):
-        growth, contender = machine.watch_growth(), kind(capacity, ATARI)
-        for step in itertools.islice(transitions(played), capacity):
+        space, steps = steps_of(game, rows)
+        contender = None
+        growth, contender = machine.watch_growth(), kind(capacity, space)
+        for step in itertools.islice(steps, capacity - 1):  # The recording must stay loaded.
             contender.add(*in_own_layout(contender, step))
         contender.sample()
     return growth() / rows
@@ -97,10 +111,11 @@ def resident_bytes(kind: type, game: str, rows: int) -> float:
 def race_game(game: str, rows: int) -> dict[str, Figures]:
     with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
         sizes = {kind.name: pool.apply(resident_bytes, (kind, game, rows)) for kind in CONTENDERS}
-    contenders = [kind(rows, ATARI) for kind in CONTENDERS]
-    adds = race_adds(contenders, ATARI, transitions(recording(game, rows)))
-    sizes["nbytes"] = contenders[0].memory.nbytes / rows
-    return {"bytes": sizes, "add": adds, "sample": race_samples(contenders, 10)}
+    space, steps = steps_of(game, rows)
+    contenders = [kind(rows, space) for kind in CONTENDERS]
+    adds = race_adds(contenders, space, steps)
+    nbytes = {each.name: each.memory.nbytes / rows for each in contenders[:2]}
+    return {"bytes": sizes, "nbytes": nbytes, "add": adds, "sample": race_samples(contenders, 5)}
 
 
 def cartpole_steps(count: int) -> Iterator[tuple]:
@@ -128,7 +143,7 @@ def row(label: str, figures: Figures) -> str:
         f"{figures[k.name]:,.{int(figures[k.name] < 100)}f}" if k.name in figures else ""
         for k in CONTENDERS
     ]
-    return f"| {label} | {' | '.join(cells)} | {figures['cpprb'] / figures['Relive']:.1f}x |"
+    return f"| {label} | {' | '.join(cells)} |"
 
 
 def mean_over(games: dict[str, dict[str, Figures]], measure: str) -> Figures:
@@ -146,20 +161,20 @@ def plot(games: dict[str, dict[str, Figures]], path: str) -> None:
         "add": "Add, microseconds",
         "sample": "Sample 32, microseconds",
     }
-    figure = Figure(figsize=(10, 4), layout="constrained")
+    figure = Figure(figsize=(10, 5.5), layout="constrained")
     for axes, (measure, title) in zip(
         figure.subplots(1, 3, sharey=True), titles.items(), strict=True
     ):
         for i, kind in enumerate(CONTENDERS):
             values = [game[measure][kind.name] for game in games.values()]
-            axes.barh(np.arange(len(games)) + 0.27 * (i - 1), values, 0.27, label=kind.name)
+            axes.barh(np.arange(len(games)) + 0.17 * (i - 2), values, 0.17, label=kind.name)
         axes.set_title(title, fontsize=10)
-        axes.locator_params(axis="x", nbins=4)
+        axes.set_xscale("log")
         axes.set_yticks(range(len(games)), list(games))
         axes.spines[["top", "right"]].set_visible(False)
     axes.invert_yaxis()
     figure.legend(
-        *axes.get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False
+        *axes.get_legend_handles_labels(), loc="outside lower center", ncols=5, frameon=False
     )
     figure.savefig(path, dpi=90)
 
@@ -169,27 +184,35 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=20_000, help="transitions of each game")
     parser.add_argument("--plot", help="also draw each game's figures in this file")
     arguments = parser.parse_args()
-    print(machine.describe("numba", "cpprb", "stable-baselines3"))
+    print(machine.describe("numba", "cpprb", "stable-baselines3", "torchrl"))
     np.empty(31 * 2**20, np.uint8)  # As in `torch_settings`: else a batch may fault in fresh pages.
-    warm_up = [Relive(100, VECTOR)]  # Loads the compiled code.
+    torch.set_num_threads(1)
+    warm_up = [Relive(40, VECTOR), Compact(40, VECTOR)]  # Loads the compiled code.
     race_adds(warm_up, VECTOR, cartpole_steps(100))
     race_samples(warm_up, 1)
 
     games = {game: race_game(game, arguments.rows) for game in GAMES}
+    scene = race_game(SCENE, SCENE_ROWS)
     small = race_adds(
-        [kind(100_000, VECTOR) for kind in CONTENDERS], VECTOR, cartpole_steps(100_000)
+        [kind(50_000, VECTOR) for kind in CONTENDERS[:-1]], VECTOR, cartpole_steps(50_000)
     )
     million = race_samples([filled_with_vectors(kind, 10**6) for kind in (Relive, Cpprb)], 200)
-    print(f"\n| | {' | '.join(kind.name for kind in CONTENDERS)} | cpprb / Relive |\n{'|---' * 5}|")
+    print(f"\n| | {' | '.join(kind.name for kind in CONTENDERS)} |\n{'|---' * 6}|")
     print(row("Resident bytes an Atari transition", mean_over(games, "bytes")))
+    print(row("The same by `nbytes`", mean_over(games, "nbytes")))
     print(row("Sample 32 Atari stacks and update, µs", mean_over(games, "sample")))
-    print(row("The same on 1M four-float rows, µs", million))
+    print(row("Sample 32 of 1M four-float rows, µs", million))
     print(row("Capture or add an Atari step, µs", mean_over(games, "add")))
     print(row("Capture or add a CartPole step, µs", small))
-    sizes = {game: round(figures["bytes"]["nbytes"]) for game, figures in games.items()}
-    print(f"\nnbytes a transition: mean {statistics.fmean(sizes.values()):.0f}, by game {sizes}")
+    print(row("Resident bytes a ViZDoom transition", scene["bytes"]))
+    print(row("The same by `nbytes`", scene["nbytes"]))
+    print(row("Sample 32 of those and update, µs", scene["sample"]))
+    print(row("Capture or add one, µs", scene["add"]))
+    for name in scene["nbytes"]:
+        sizes = {game: round(figures["nbytes"][name]) for game, figures in games.items()}
+        print(f"\n{name}, nbytes a transition by game: {sizes}")
     if arguments.plot:
-        plot(games, arguments.plot)
+        plot(games | {SCENE: scene}, arguments.plot)
 
 
 if __name__ == "__main__":

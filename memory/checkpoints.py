@@ -43,7 +43,7 @@ def write_references(contents: Contents, settings: dict[str, Any], target: IO[by
         store.pack()
     if directory.is_ours:
         directory.sync()
-    saving.save(contents, settings, target, False)
+    saving.save(contents, settings, target, str(directory.path))
 
 
 @changes
@@ -63,7 +63,7 @@ def checkpoint(contents: Contents, settings: dict[str, Any], also_for: str) -> N
     directory.checkpoint = uuid.uuid4().hex
     directory.sync()
     with replacing(directory.path / CHECKPOINT) as target:
-        saving.save(contents, settings, target, False)
+        saving.save(contents, settings, target, ".")
     directory.sync()
     directory.kept |= dict.fromkeys(["checkpoint", also_for or "checkpoint"], files)
     directory.tidy(pieces)

@@ -44,7 +44,8 @@ def to_write(store: CompactStore, is_whole: bool) -> tuple[dict[str, int], Itera
         for piece in pieces if is_whole else ():
             yield np.frombuffer(piece.read_all(), np.uint8)
 
-    return {"segments": len(index), "pieces": len(pieces), "links": len(links)}, arrays()
+    sizes = {"segments": len(index), "pieces": len(pieces), "links": len(links)}
+    return sizes | {"bytes": sum(piece.size for piece in pieces)}, arrays()
 
 
 def _place(piece: Any, is_whole: bool) -> list[int]:
@@ -75,6 +76,8 @@ class Saved:
         self._index = table("segments", KEYS_AND_PIECES + len(store.layout.cuts)).tolist()
         self._places = table("pieces", 4).tolist()
         self._links = table("links", 2)
+        if sum(abs(place[2]) for place in self._places) != sizes["bytes"]:
+            raise ValueError("the sizes of its pieces do not add up")
         self._pieces: list[Any] = []
         if not store.directory:
             self._pieces = [Piece(reader.new_bytes(place[2]).tobytes()) for place in self._places]

@@ -120,7 +120,7 @@ class Contents:
     def become_writer(self) -> None:
         """A memory that was loaded from a directory only reads it, until it has to add to it."""
         if self.directory and not self.directory.is_ours:
-            self.directory.take_over()
+            self.directory.lock(unless_outdated=True)
 
     def _insert(
         self, steps: Steps, store: Store, history: History | None, errors: np.ndarray | None

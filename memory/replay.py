@@ -284,7 +284,7 @@ class ReplayMemory:
         if isinstance(path, str | os.PathLike):
             with replacing(path) as file:
                 return self.save(file)
-        saving.save(self._contents, self._settings, path, True)
+        saving.save(self._contents, self._settings, path, None)
 
     def checkpoint(self) -> None:
         """Bring the memory's `directory` up to date, so that `load` opens it as it is now.

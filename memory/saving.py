@@ -21,10 +21,13 @@ MALFORMED = (ValueError, TypeError, LookupError, AttributeError, OverflowError, 
 
 
 @reads
-def save(contents: Contents, settings: dict[str, Any], target: IO[bytes], is_whole: bool) -> None:
+def save(
+    contents: Contents, settings: dict[str, Any], target: IO[bytes], folder: str | None
+) -> None:
     """Write `contents`, and the `SETTINGS` of its memory.
 
-    Unless `is_whole`, the rows and frames stay in the memory's directory, and the file names them.
+    With `folder`, the rows and frames stay in the memory's directory, and the file names them.
+    `folder` is where a reader of this file finds that directory.
     """
     store = contents.store
     priorities = contents.priorities
@@ -42,15 +45,15 @@ def save(contents: Contents, settings: dict[str, Any], target: IO[bytes], is_who
     }
     if contents.compact:
         header["settings"] = settings | {"compact": True}
-    if contents.directory and not is_whole:
-        header["directory"] = str(contents.directory.path)
+    if contents.directory and folder:
+        header["directory"] = folder
         header["checkpoint"] = contents.directory.checkpoint
     spans = contents.rows.spans()
     shares = [priorities.values()[span] for span in spans] if priorities else []
     held_out = [np.ascontiguousarray(leaf) for leaf in contents.held_out]
     arrays: Iterable[np.ndarray] = []
     if isinstance(store, CompactStore):
-        header["sizes"], packed = compact_saving.to_write(store, is_whole)
+        header["sizes"], packed = compact_saving.to_write(store, is_whole=not folder)
         arrays = itertools.chain(packed, shares, held_out)
     elif store:
         tables = [table[span] for table in _tables(store) for span in spans]

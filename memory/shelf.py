@@ -91,7 +91,7 @@ class Directory:
         self.path = Path(path).resolve()
         self.checkpoint = checkpoint
         self.kept: dict[str, set[int]] = {}
-        self._lock: Any = None
+        self._locks: dict[int, Any] = {}  # By process.
         self._writer = 0  # The process that holds the lock. A forked one does not.
         self._file: File | None = None
         self._end = 0
@@ -103,10 +103,11 @@ class Directory:
         """Whether this memory is the writer."""
         return self._writer == os.getpid()
 
-    def lock(self) -> None:
-        """Become the writer."""
+    def lock(self, unless_outdated: bool = False) -> None:
+        """Become the writer. With `unless_outdated`, not if another has made a later checkpoint."""
         self.path.mkdir(parents=True, exist_ok=True)
-        lock = filelock.FileLock(self.path / LOCK, thread_local=False)
+        new = filelock.FileLock(self.path / LOCK, thread_local=False)
+        lock = self._locks.setdefault(os.getpid(), new)
         try:
             lock.acquire(timeout=0)
         except filelock.Timeout:
@@ -114,19 +115,14 @@ class Directory:
                 f"another memory is writing to {self.path}, so this one can only be read. "
                 "Close that one, or use another directory."
             ) from None
-        self._file = None  # Another writer may have deleted it.
-        self._lock = lock
-        self._writer = os.getpid()
-
-    def take_over(self) -> None:
-        """Become the writer, unless another has made a checkpoint since ours."""
-        self.lock()
-        if self._newest_checkpoint() != self.checkpoint:
-            self.unlock()
+        if unless_outdated and self._newest_checkpoint() != self.checkpoint:
+            lock.release(force=True)
             raise PermissionError(
                 f"{self.path} has a newer checkpoint than this memory, which can so only be read. "
                 "To add to it, load it again."
             )
+        self._file = None  # Another writer may have deleted it.
+        self._writer = os.getpid()
 
     def _newest_checkpoint(self) -> str | None:
         path = self.path / CHECKPOINT
@@ -139,7 +135,7 @@ class Directory:
         """Let another memory become the writer."""
         if self.is_ours:
             self._writer = 0
-            self._lock.release()
+            self._locks[os.getpid()].release(force=True)
 
     def put(self, data: bytes) -> FilePiece:
         """Append to the newest file. If that fails, the next call writes over what it left."""

@@ -12,6 +12,7 @@ import itertools
 import multiprocessing
 import signal
 import sys
+import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -38,6 +39,7 @@ OURS = tuple(str(Path(package.__file__).parent) for package in (relive.memory, r
 # These files, like constructors and comprehensions, only make new values. An interruption inside
 # them is the same as one at their call.
 PURE = ("checks.py", "fields.py", "layout.py", "nest.py", "batch.py", "spaces.py", "stacker.py")
+PURE += ("packing.py", "segments.py", "newest.py", "heads.py", "compact_saving.py")
 # Only these instructions can change an object, so a point is the instruction after one of them.
 CHANGING = ("CALL", "STORE_ATTR", "STORE_SUBSCR", "BEFORE_WITH", "BINARY_OP")
 CHANGING_CODES = {code for name, code in dis.opmap.items() if name.startswith(CHANGING)}
@@ -129,6 +131,17 @@ def plain():
     return memory
 
 
+def packed(**options):
+    """Its next step packs the newest rows, and then continues one that is packed."""
+    memory = ReplayMemory(3, n_step=2, gamma=0.5, seed=0, compact=True, **options)
+    memory.add_batch(PICTURES[:6], None, 1, PICTURES[1:7], rows="consecutive")
+    return memory
+
+
+def on_disk():
+    return packed(directory=tempfile.mkdtemp(dir="."))
+
+
 def held(memory):
     """What a memory holds, and the batch that it draws next."""
     if not len(memory):
@@ -171,7 +184,12 @@ CALLS = [
     ("add", full, add_one),
     ("add", plain, add_one),
     ("add", full, lambda memory: memory.add(PICTURES[6], None, 7.0, PICTURES[6], priority=9)),
+    ("add", packed, add_one),
     ("add_batch", full, add_many),
+    ("forget_last", packed, lambda memory: memory.forget_last(1)),
+    ("clear", packed, lambda memory: memory.clear()),
+    ("compact", plain, lambda memory: memory.compact),
+    ("directory", plain, lambda memory: memory.directory),
     ("end_episode", full, lambda memory: memory.end_episode(1)),
     ("forget_last", full, lambda memory: memory.forget_last(1)),
     ("clear", full, lambda memory: memory.clear()),
@@ -207,6 +225,24 @@ def test_a_call_to_the_memory_happens_wholly_or_not_at_all(make, call):
             assert other_thread.submit(memory._contents.guard.lock.acquire, False).result()
             other_thread.submit(memory._contents.guard.lock.release).result()
             assert future(memory) in allowed
+
+
+def test_an_interrupted_checkpoint_leaves_the_old_one_or_the_new_one(monkeypatch):
+    monkeypatch.setattr("os.fsync", lambda descriptor: None)
+
+    def make():
+        memory = on_disk()
+        memory.checkpoint()
+        add_one(memory)
+        return memory
+
+    def last_key(memory):
+        return ReplayMemory.load(memory.directory).transitions().key[-1]
+
+    for memory in interrupted_everywhere(make, ReplayMemory.close):
+        assert last_key(memory) in (5, 6)
+        memory.checkpoint()
+        assert held(ReplayMemory.load(memory.directory)) == held(memory)
 
 
 def test_an_interrupted_load_raises_and_leaves_the_file_alone():
@@ -254,6 +290,7 @@ def test_an_interruption_while_the_heap_moves_loses_no_frame(mapped_heap, monkey
     [
         (plain, add_one, True),
         (full, add_one, True),
+        (packed, add_one, True),
         (full, lambda memory: memory.sample(3), True),
         (full, lambda memory: memory.update_priorities([4, 6], [9.0, 0.5]), True),
         (full, add_many, False),
@@ -507,6 +544,6 @@ def test_every_public_method_is_interrupted_above():
 
     single = {name for name, kind, _, _ in ENV_CALLS if not isinstance(kind, AutoresetMode)}
     vector = {name for name, kind, _, _ in ENV_CALLS if isinstance(kind, AutoresetMode)}
-    assert public(ReplayMemory) == {name for name, _, _ in CALLS} | {"load"}
+    assert public(ReplayMemory) == {name for name, _, _ in CALLS} | {"load", "checkpoint", "close"}
     assert public(Capture, BaseCapture) == single
     assert public(VectorCapture, BaseCapture) == vector

@@ -19,11 +19,13 @@ from naive import as_bytes, at, contents, contents_of_file
 from relive.memory import MemoryFileError, ReplayMemory, file
 
 
-def busy_memory():
+def busy_memory(compact=False):
     """Wrapped around, prioritized, stacked and 3-step, from two envs."""
     space = spaces.Dict(image=spaces.Box(0, 255, (10, 10), np.uint8), place=spaces.Discrete(9))
     env = SyncVectorEnv([partial(Drift, space, 9)] * 2)
-    memory = filled(env, 14, capacity=12, frame_stack=2, n_step=3, prioritized=True)
+    memory = filled(
+        env, 14, capacity=12, frame_stack=2, n_step=3, prioritized=True, compact=compact
+    )
     memory.update_priorities(memory.transitions().key, np.arange(12.0))
     memory.held_out_states(2)
     return memory
@@ -80,12 +82,13 @@ def test_a_full_disk_leaves_the_last_file_whole(monkeypatch):
     assert [path.name for path in Path().iterdir()] == ["memory.relive"]
 
 
-def test_says_what_is_wrong_with_a_file():
-    data = saved(busy_memory())
+@pytest.mark.parametrize("compact", [False, True])
+def test_says_what_is_wrong_with_a_file(compact):
+    data = saved(busy_memory(compact))
     cases = [(data[:size], "truncated") for size in range(0, len(data), 97)]
     cases += [
         (b"\x80\x04pickle" * 9, "not a Relive memory"),
-        (data[:8] + b"\x02" + data[9:], "newer"),
+        (data[:8] + b"\x03" + data[9:], "newer"),
     ]
     for i in range(16, len(data), 53):
         cases.append((data[:i] + bytes([data[i] ^ 4]) + data[i + 1 :], "altered"))
@@ -115,10 +118,11 @@ def mutated_header(header, rng):
     return json.dumps(data).encode()
 
 
-def test_mutations_with_repaired_checksums_are_refused_or_harmless():
-    data, rng, outcomes = saved(busy_memory()), np.random.default_rng(0), []
+@pytest.mark.parametrize(("compact", "trials"), [(False, 2500), (True, 900)])
+def test_mutations_with_repaired_checksums_are_refused_or_harmless(compact, trials):
+    data, rng, outcomes = saved(busy_memory(compact)), np.random.default_rng(0), []
     end = 16 + struct.unpack_from("<I", data, 12)[0]
-    for trial in range(2500):
+    for trial in range(trials):
         header, body = data[16:end], np.frombuffer(data[end + 4 : -4], np.uint8).copy()
         if trial % 3:
             body[rng.integers(len(body), size=3)] = rng.integers(256, size=3)
@@ -126,6 +130,8 @@ def test_mutations_with_repaired_checksums_are_refused_or_harmless():
             header = mutated_header(header, rng)
         try:
             memory = ReplayMemory.load(io.BytesIO(with_checksums(header, body.tobytes())))
+            if compact:  # Its frames are unpacked only when they are read.
+                memory.transitions()
         except MemoryFileError:
             outcomes.append("refused")
             continue
@@ -136,4 +142,4 @@ def test_mutations_with_repaired_checksums_are_refused_or_harmless():
         )
         assert as_bytes(at(memory.transitions(-1).obs, 0)) == as_bytes(at(batch.obs, -1))
         outcomes.append("loaded")
-    assert min(map(outcomes.count, ("refused", "loaded"))) > 300
+    assert min(map(outcomes.count, ("refused", "loaded"))) > trials / 9
