@@ -3,7 +3,7 @@
     python benchmarks/memory_directory.py camera|atari DIR [--rows N]
 
 camera: 150,000 colour frames of noise, which nothing can compress.
-atari: 50M transitions, which are 20,000 recorded steps of each of ten games, repeated.
+atari: 50M transitions, a tenth from each of ten games: 19,000 recorded steps, repeated.
 
 DIR must be new, and is left for you to delete. Dropping its pages from the cache needs Linux.
 """
@@ -38,10 +38,11 @@ def camera() -> Iterator[tuple]:
         yield frames[:-1], np.zeros(100, int), 0.0, frames[1:], False
 
 
-def atari() -> Iterator[tuple]:
-    for played in itertools.cycle([recording(game, 20_000) for game in GAMES]):
+def atari(rows: int) -> Iterator[tuple]:
+    for game in itertools.cycle(GAMES):
+        played = recording(game, 20_000)
         stacks = np.moveaxis(sliding_window_view(played["frame"], 4, axis=0), -1, 1)
-        for at in range(0, 19_000, 1_000):
+        for at in np.arange(0, rows // len(GAMES), 1_000) % 19_000:
             outcome = (played[name][at + 4 : at + 1_004] for name in ("action", "reward", "done"))
             action, reward, done = outcome
             yield stacks[at : at + 1_000], action, reward, stacks[at + 1 : at + 1_001], done
@@ -83,8 +84,7 @@ def read_elsewhere(folder: Path) -> tuple[float, int]:
 
 def main(kind: str, folder: Path, rows: int) -> None:
     memory = ReplayMemory(rows, prioritized=True, seed=0, directory=folder)
-    batches = camera() if kind == "camera" else atari()
-    next(batches)  # It loads the recordings.
+    batches = camera() if kind == "camera" else atari(rows)
     growth = machine.watch_growth()
     began = time.process_time()
     add(memory, batches, rows)
@@ -110,9 +110,8 @@ def main(kind: str, folder: Path, rows: int) -> None:
     began = time.perf_counter()
     memory.checkpoint()
     written = psutil.Process().io_counters().write_chars - written
-    print(
-        f"1,000 more rows and a checkpoint: {written / 1e6:.1f} MB, {time.perf_counter() - began:.2f} s"
-    )
+    seconds = time.perf_counter() - began
+    print(f"1,000 more rows and a checkpoint: {written / 1e6:.1f} MB, {seconds:.2f} s")
     readers = READERS if kind == "camera" else 1  # Each holds all the rows in its own RAM.
     with multiprocessing.get_context("spawn").Pool(readers) as pool:
         for seconds, size in pool.map(read_elsewhere, [folder] * readers, chunksize=1):

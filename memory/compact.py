@@ -21,7 +21,6 @@ from .store import Store, drop_lost_links
 
 SEGMENT_ROWS = 1024
 SEGMENT_BYTES = 2**26  # Of new frames, which are all unpacked at once to be packed.
-FEWEST_ROWS_FOR_A_DICTIONARY = 2**15
 
 
 class Levels(NamedTuple):
@@ -49,7 +48,7 @@ class CompactStore(Store):
         super().__init__(layout, rows, compress)
         self.rows_at_once = min(self.rows_at_once, self._size)
         self._dictionaries: list[Dictionary | None] = [None] * len(layout.cuts)
-        self._rows_until_training = 0
+        self._retraining = packing.Retraining()
 
     def _new_frames(self, compress: bool) -> "CompactStore":  # type: ignore[override]
         self.set_packed(Segments([]))
@@ -125,15 +124,13 @@ class CompactStore(Store):
             self.directory.tidy(self.pieces)
 
     def _segment_on_the_shelf(self) -> Segment:
-        may_train = self._rows_until_training <= 0 and self.rows.capacity >= 4 * self._size
+        may_train = self._retraining.is_due and self.rows.capacity >= 4 * self._size
         trains = may_train and 2 * len(self.levels.newest) > self._size
         segment = self.newest_as_segment(self.directory.put if self.directory else Piece, trains)
         if self.directory:
             segment = segment._replace(head=self.directory.put(heads.write(self, segment)))
         self._dictionaries = [groups.dictionary for groups in segment.groups]
-        if trains:  # Ever less often, so that even a huge memory has only a few dictionaries.
-            self._rows_until_training = max(FEWEST_ROWS_FOR_A_DICTIONARY, len(self.rows) // 2)
-        self._rows_until_training -= len(self.levels.newest)
+        self._retraining.note(len(self.levels.newest), segment.body.size, trains, len(self.rows))
         return segment
 
     def newest_as_segment(self, put: Callable[[bytes], Piece], trains: bool = False) -> Segment:

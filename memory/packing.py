@@ -20,6 +20,8 @@ LEVEL = 5
 DICTIONARY_BYTES = 2**18
 SMALLEST_DICTIONARY = 2**12
 FEWEST_SAMPLES = 32
+PERIOD_ROWS = 2**15
+TOLERATED_GROWTH = 1.25  # Of a packed row, as when a game has moved on to other scenes.
 
 
 class Dictionary:
@@ -28,6 +30,29 @@ class Dictionary:
     def __init__(self, piece: Piece) -> None:
         self.piece = piece
         self.zstd = zstandard.ZstdCompressionDict(piece.read_all())
+
+
+class Retraining:
+    """Decides when frames need a new dictionary. Each takes RAM, so there should be few."""
+
+    def __init__(self) -> None:
+        self.is_due = True
+        self._sizes: list[float] = []  # Bytes a row, in each period since the last training.
+        self._rows = 0
+        self._bytes = 0
+
+    def note(self, rows: int, nbytes: int, was_trained: bool, all_rows: int) -> None:
+        """Count a new segment, in a memory that holds `all_rows`."""
+        if was_trained:
+            self.is_due = False
+            self._sizes = []
+        self._rows += rows
+        self._bytes += nbytes
+        if self._rows >= PERIOD_ROWS:
+            self._sizes.append(self._bytes / self._rows)
+            self._rows = self._bytes = 0
+            is_old = 2 * len(self._sizes) * PERIOD_ROWS >= all_rows
+            self.is_due = is_old or self._sizes[-1] > TOLERATED_GROWTH * self._sizes[0]
 
 
 class Groups(NamedTuple):

@@ -18,7 +18,7 @@ from gymnasium import spaces
 from helpers import FIXTURES, QUICK, TESTS, assert_same_run, in_legs
 from pieces import At
 
-from relive.memory import MemoryFileError, ReplayMemory, compact, shelf
+from relive.memory import MemoryFileError, ReplayMemory, compact, packing, shelf
 from relive.training import train
 from relive.training.studies import plan, sweep
 
@@ -238,3 +238,17 @@ def test_each_run_of_a_sweep_has_a_directory_of_its_own():
         sweep._with_resources(job, TESTS, sweep.Where()).config.memory_directory for job in jobs
     }
     assert {Path(path).parent for path in paths} == {Path("m").resolve()} and len(paths) == 2
+
+
+def test_a_new_dictionary_is_trained_when_the_scenes_change_and_seldom_otherwise(monkeypatch):
+    monkeypatch.setattr(packing, "PERIOD_ROWS", 2_048)
+    scenes = np.random.default_rng(0).integers(256, size=(2, 20, 300), dtype=np.uint8)
+    memory = ReplayMemory(40_000, compact=True)
+    counts = []
+    for scene, rows in ((0, 28_000), (1, 5_000)):
+        frames = scenes[scene, np.arange(rows + 1) % 20]
+        frames[:, :4] = np.arange(rows + 1, dtype=np.uint32)[:, None].view(np.uint8)
+        memory.add_batch(frames[:-1], None, 0, frames[1:], rows="consecutive")
+        segments = memory._store.levels.packed.list
+        counts.append(len({segment.groups[0].dictionary for segment in segments}))
+    assert counts[0] <= 5 and segments[-1].body.size < 1.5 * segments[20].body.size
