@@ -15,6 +15,7 @@ from ..memory import Batch, checks
 from ..memory.nest import Nest
 from . import export, fast, model_file
 from .actions import Actions
+from .brief import in_brief
 from .devices import find_device
 from .inputs import Transitions
 from .networks import QNetwork
@@ -93,6 +94,9 @@ class DQN:
             is_ready = network is None or isinstance(network, nn.Module)
             encoder = network if is_ready else network(self.observation_space)
             return QNetwork(self.observation_space, self._actions.count, self.config, encoder)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({in_brief(self)})"
 
     # Learning
 

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from ..memory import Batch
+from ..memory.sequences import STATE
 from .devices import on_device
 from .dqn import DQN
 from .model_file import require_fit
@@ -72,6 +73,30 @@ def sharing_target_passes(agent: DQN, hand_out: HandOut) -> Iterator[None]:
         yield
     finally:
         agent._hand_out = None
+
+
+def values_in(agent: DQN, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
+    """The Q-values of `obs` and of `next_obs`, with minus infinity for illegal actions."""
+    state = None
+    if agent.config.recurrent:
+        state = batch.extras.get(STATE, agent.new_state(len(batch))).copy()
+    both = []
+    for obs, extras in ((batch.obs, batch.extras), (batch.next_obs, batch.next_extras)):
+        obs, rows, _ = agent._inputs.batch_of(obs)
+        values = agent._values(obs, None, state)  # This moves the state on.
+        legal = agent._inputs.legal(obs, extras.get(agent.config.mask_key), rows)
+        both.append(np.where(True if legal is None else legal, values, -np.inf))
+    return both[0], both[1]
+
+
+def action_numbers(agent: DQN, batch: Batch) -> np.ndarray:
+    """The column of the Q-values that each stored action has."""
+    return agent._actions.indices(batch.action)
+
+
+def own_action(agent: DQN, number: int) -> Any:
+    """The env's action for a column of the Q-values."""
+    return agent._actions.one_for_env(number)
 
 
 def loss_on(agent: DQN, batch: Batch) -> float:

@@ -10,7 +10,7 @@ from typing import Any
 import tomli_w
 
 from .schema import FIELDS, Config, settings_that
-from .values import ConfigError, checked, nearest, written
+from .values import ConfigError, checked, hint_for, nearest, written
 
 PRESETS = {path.stem: path for path in sorted(Path(__file__).parent.glob("presets/*.toml"))}
 
@@ -43,7 +43,7 @@ def checked_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     for key, value in settings.items():
         if key not in FIELDS:
             table = " Settings stand at the top, in no [table]." if isinstance(value, dict) else ""
-            raise ConfigError(f"{key!r} is no setting.{table} Did you mean {nearest(key, FIELDS)}?")
+            raise ConfigError(f"{key!r} is no setting.{table} {hint_for(key, FIELDS)}")
     return {key: checked(FIELDS[key], value) for key, value in settings.items()}
 
 

@@ -1,13 +1,16 @@
-"""Presets as text, for `relive presets`."""
+"""Presets and settings as text, for `relive presets`, `--help` and the manual."""
 
 import dataclasses
+import functools
 from pathlib import Path
 
 import tomli_w
 
 from .files import PRESETS, find, load, read_toml
-from .schema import FIELDS
-from .values import ConfigError
+from .schema import FIELDS, GROUPS, AgentConfig
+from .values import LARGEST, ConfigError
+
+_preset = functools.cache(load)
 
 
 def overview() -> str:
@@ -36,6 +39,30 @@ def in_full(name: str) -> str:
             comment = comments.get(key, f" default: {FIELDS[key].metadata['help']}")
             lines.append(f"{f'{key} = {_inline(value)}':<34}  #{comment}")
     return "\n".join([*headers, "", *sorted(lines, key=lambda line: "# default: " in line)])
+
+
+def settings_by_group() -> dict[str, list[str]]:
+    """The names of all settings, under the title of their group."""
+    groups = {}
+    for kind in GROUPS:
+        names = [field.name for field in dataclasses.fields(kind)]
+        groups[kind.TITLE] = [*names, "network", "rule"] if kind is AgentConfig else names
+    return groups
+
+
+def defaults_of(name: str) -> str:
+    """A setting's value in `general`, and in each other preset that an env picks if it differs."""
+    general = _value_in("general", name)
+    if name == "env":
+        return general
+    others = {preset: _value_in(preset, name) for preset in ("cartpole", "atari")}
+    different = [f"{preset} {value}" for preset, value in others.items() if value != general]
+    return "; ".join([general, *different])
+
+
+def _value_in(preset: str, name: str) -> str:
+    value = getattr(_preset(preset), name)
+    return "none" if value == -LARGEST else _inline(value)
 
 
 def _lineage(path: Path) -> list[Path]:

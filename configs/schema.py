@@ -20,11 +20,13 @@ NEVER_ACTING = {
 }
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, repr=False)
 class RunConfig(Settings):
-    """The run"""
+    """How long a run is, where it runs, and what it writes."""
 
-    steps: int = incidental(100_000, "total env steps; changing it stretches no schedule", 1)
+    TITLE = "The run"
+
+    steps: int = incidental(100_000, "total env steps; no schedule stretches with it", 1)
     seed: int = setting(0, "seeds the envs, the memory and the agent", in_protocol=False)
     out: str = incidental("", "the run's folder; by default a new one under runs/")
     label: str = incidental("", "the run's name in reports")
@@ -57,9 +59,11 @@ class RunConfig(Settings):
     )
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, repr=False)
 class EnvConfig(Settings):
-    """The env"""
+    """Which env to play, and how to wrap it."""
+
+    TITLE = "The env"
 
     env: str = setting(
         "CartPole-v1",
@@ -85,11 +89,13 @@ class EnvConfig(Settings):
     life_loss_terminal: bool = setting(False, "Atari: learn as if a lost life ended the game")
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, repr=False)
 class MemoryConfig(Settings):
-    """The memory"""
+    """What the replay memory holds, and how it is sampled."""
 
-    capacity: int = setting(100_000, "transitions held", 1, 2**31 - 1)
+    TITLE = "The memory"
+
+    capacity: int = setting(100_000, "the size of the replay buffer, in transitions", 1, 2**31 - 1)
     compact: bool = setting(
         False, "pack older frames with zstd: less RAM, slower samples", in_protocol=False
     )
@@ -97,11 +103,11 @@ class MemoryConfig(Settings):
         "", "keep the packed frames in files there, not in the RAM", in_protocol=False, names="file"
     )
     gamma: float = setting(0.99, "the discount of a step", 0, 1)
-    n_step: int = setting(1, "steps that a sampled transition spans", 1, 10_000)
+    n_step: int = setting(1, "the steps in an n-step return", 1, 10_000)
     anneal_steps: int = setting(0, "steps in which n_step and gamma anneal; 0 keeps them fixed")
     n_step_start: int = setting(10, "the n_step that the annealing starts from", 1, 10_000)
     gamma_start: float = setting(0.97, "the gamma that it starts from", 0, 1)
-    prioritized: bool = setting(False, "draw transitions by their error")
+    prioritized: bool = setting(False, "prioritized replay: sample by TD error")
     alpha: float = setting(0.6, "exponent of the priorities", 0, 1)
     beta: float = setting(0.4, "exponent of the importance weights when learning starts", 0, 1)
     beta_steps: int = setting(0, "the step at which beta reaches 1; 0 keeps it fixed")
@@ -121,9 +127,11 @@ class MemoryConfig(Settings):
     hindsight_share: float = setting(0.8, "the chance that a sampled row is relabelled", 0, 1)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, repr=False)
 class ScheduleConfig(Settings):
-    """When to explore and learn"""
+    """The schedules of epsilon, the updates and the target network."""
+
+    TITLE = "When to explore and learn"
 
     learning_starts: int = setting(1_000, "steps before the first update")
     random_warmup: bool = setting(True, "act at random until learning starts")
@@ -134,7 +142,9 @@ class ScheduleConfig(Settings):
     epsilon_start: float = setting(1.0, "the first chance of a random action", 0, 1)
     epsilon_end: float = setting(0.05, "the last chance of a random action", 0, 1)
     epsilon_decay: Literal["linear", "exponential"] = setting("linear", "how epsilon falls")
-    epsilon_steps: int = setting(20_000, "steps to reach the end; exponential: to fall by e", 1)
+    epsilon_steps: int = setting(
+        20_000, "steps in which epsilon falls (by a factor of e, if exponential)", 1
+    )
     epsilon_delay: int = setting(0, "steps before epsilon starts to fall")
     learning_rate_end: float = setting(0.0, "the learning rate at the end of its linear schedule")
     learning_rate_steps: int = setting(0, "the step at which it gets there; 0 keeps it fixed")
@@ -143,9 +153,16 @@ class ScheduleConfig(Settings):
     reset_keep: float = setting(0.5, "the share of the encoder's weights that a reset keeps", 0, 1)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, repr=False)
 class AgentConfig(Settings):
-    """The agent"""
+    """The settings of a `DQN`: its network, its built-in rule and its optimizer.
+
+    Examples:
+        >>> AgentConfig(double=True, hidden=[64, 64])
+        AgentConfig(double=True, hidden=(64, 64))
+    """
+
+    TITLE = "The agent"
 
     double: bool = setting(False, "choose the next action with the online network")
     dueling: bool = setting(False, "split the last hidden layer into value and advantage streams")
@@ -217,9 +234,11 @@ class AgentConfig(Settings):
             raise ConfigError("huber_threshold must be above 0, unless distribution is quantile")
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, repr=False)
 class EvalConfig(Settings):
-    """The score"""
+    """How the agent is validated during the run, and scored at its end."""
+
+    TITLE = "The score"
 
     score: Literal["last", "best", "training"] = setting(
         "last", "the last agent's, that of the best in validation, or the training return"
@@ -249,15 +268,25 @@ class EvalConfig(Settings):
         False, "end the run once a validation reaches stop_return", may_change=True
     )
     stop_return: float = setting(0.0, "the mean return that counts as solved", -LARGEST)
-    held_out_states: int = setting(256, "states whose mean maximum Q is tracked", in_protocol=False)
+    held_out_states: int = setting(
+        256, "states on which Q-values are measured; 0 turns that off", in_protocol=False
+    )
 
 
 GROUPS = (RunConfig, EnvConfig, MemoryConfig, ScheduleConfig, AgentConfig, EvalConfig)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, repr=False)
 class Config(EvalConfig, AgentConfig, ScheduleConfig, MemoryConfig, EnvConfig, RunConfig):
-    """All the settings, flat: `learning_rate` in a file is `--learning-rate` as a flag."""
+    """All the settings, flat: `learning_rate` in a file is `--learning-rate` as a flag.
+
+    A config cannot be changed, and checks each value as it is made. Its own defaults are plain DQN.
+    `load` makes one from a preset.
+
+    Examples:
+        >>> Config(env="Acrobot-v1", n_step=3)
+        Config(env='Acrobot-v1', n_step=3)
+    """
 
     network: str = setting(
         "", "module:callable or file.py:callable that makes your own encoder", names="code"

@@ -5,7 +5,9 @@ import difflib
 import numbers
 import os
 from collections.abc import Iterable, Mapping
-from typing import Any, Literal, get_args, get_origin
+from typing import Any, Literal, Self, get_args, get_origin
+
+from . import synonyms
 
 LARGEST = 2**53
 # TOML has no tuples and no None, so a file holds a table with one of these keys in their place.
@@ -63,13 +65,42 @@ def nearest(name: str, known: Iterable[str], count: int = 3) -> str:
     return " or ".join(repr(lower[other]) for other in close)
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+def hint_for(name: str, known: Iterable[str]) -> str:
+    """What to write for a name that is unknown. It may be another library's, or misspelt."""
+    known = list(known)
+    ours, note = synonyms.find(name)
+    if ours in known:
+        return f"Did you mean {ours!r}? {note}".strip()
+    return note if note and not ours else f"Did you mean {nearest(name, known)}?"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
 class Settings:
     """Checks and converts every field as it is made."""
+
+    def __new__(cls, *arguments: Any, **values: Any) -> Self:
+        """Python's own error for an unknown keyword would not lead to the right one."""
+        known = [field.name for field in dataclasses.fields(cls)]
+        for name in values.keys() - known:
+            raise TypeError(f"{name!r} is no setting of {cls.__name__}. {hint_for(name, known)}")
+        return super().__new__(cls)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(_changed_settings(self))})"
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
             object.__setattr__(self, field.name, checked(field, getattr(self, field.name)))
+
+
+def _changed_settings(config: Settings) -> list[str]:
+    """Each setting that is not at its default, as `name=value`."""
+    changed = []
+    for field in dataclasses.fields(config):
+        value = getattr(config, field.name)
+        if value != ({} if field.type is dict else field.default):
+            changed.append(f"{field.name}={value!r}")
+    return changed
 
 
 def checked(field: dataclasses.Field, value: Any) -> Any:

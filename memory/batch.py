@@ -10,7 +10,7 @@ from .nest import Nest, map_leaves
 from .rows import NONE
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)
 class Batch:
     """Transitions, one per row of every array. The caller owns the arrays.
 
@@ -39,6 +39,14 @@ class Batch:
 
     def __len__(self) -> int:
         return len(self.key)
+
+    def __repr__(self) -> str:
+        """The dtype and shape of one row of each column, and not its thousands of values."""
+        kinds = self.map(kind_of_rows)
+        names = [name for name in ("obs", "action", "extras") if getattr(kinds, name)]
+        columns = "".join(f", {name}={getattr(kinds, name)}" for name in names).replace("'", "")
+        rows = "transitions" if self.mask is None else f"sequences of {self.mask.shape[-1]} steps"
+        return f"Batch({len(self) if np.ndim(self.key) else 1} {rows}{columns})"
 
     def __getitem__(self, rows: Any) -> "Batch":
         """Some rows, chosen as in an array: `batch[:8]`, `batch[batch.reward > 0]`."""

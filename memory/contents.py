@@ -277,10 +277,11 @@ class Contents:
         return self.rows.slots(positions), np.ones(n, np.float32)
 
     @reads
-    def transitions(self, wanted: slice, n_step: int, gamma: float) -> Batch:
-        """A slice of the rows, oldest first."""
+    def transitions(self, wanted: slice | np.ndarray, n_step: int, gamma: float) -> Batch:
+        """A slice of the rows, or those at some positions, counted from the oldest."""
         store = self.store or self.filled_store()
-        positions = np.arange(*wanted.indices(len(self.rows)))
+        size = len(self.rows)
+        positions = np.arange(*wanted.indices(size)) if isinstance(wanted, slice) else wanted
         _require_room(store, len(positions))
         weight = np.ones(len(positions), np.float32)
         return store.read(self.rows.slots(positions), weight, n_step, gamma)

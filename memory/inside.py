@@ -7,6 +7,7 @@ from typing import IO
 import numpy as np
 
 from . import checkpoints
+from .batch import Batch
 from .contents import Contents
 from .replay import ReplayMemory
 from .rows import NONE
@@ -30,6 +31,21 @@ def bytes_per_transition(memory: ReplayMemory) -> float:
     store = memory._store
     rows = store.bytes_per_row() if store else 0
     return rows + (PRIORITY_BYTES if memory.prioritized else 0)
+
+
+def transitions_at(memory: ReplayMemory, positions: np.ndarray, n_step: int) -> Batch:
+    """The windows that start at these rows, counted from the oldest."""
+    return memory._contents.transitions(positions, n_step, memory.gamma)
+
+
+def outcomes(memory: ReplayMemory) -> tuple[set[float], bool]:
+    """The lowest and the highest reward that it holds, and whether any step terminated."""
+    rows = memory._contents.rows
+    if not len(rows):
+        return set(), False
+    slots = rows.all_slots()
+    rewards = rows.table["reward"][slots]
+    return {rewards.min().item(), rewards.max().item()}, bool(rows.table["terminated"][slots].any())
 
 
 def expect_stacks(memory: ReplayMemory, depth: int | None) -> None:

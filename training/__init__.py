@@ -5,11 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .callbacks import Callback
-    from .entry import Result, train
+    from .entry import train
+    from .result import Result
     from .scoring import evaluate
 
 __all__ = ["Callback", "Result", "evaluate", "train"]
-_HOMES = {"Callback": "callbacks", "Result": "entry", "evaluate": "scoring", "train": "entry"}
+_HOMES = {"Callback": "callbacks", "Result": "result", "evaluate": "scoring", "train": "entry"}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,68 +1,60 @@
-"""A live bar on a terminal, and plain lines anywhere else."""
+"""Saying how far some work has come, how fast it goes, and how long is left."""
 
 import datetime
 import statistics
-import sys
 import time
 from collections import deque
 from typing import Any
 
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn
+from .bars import new_bar
 
-SECONDS_PER_LINE, SECONDS_PER_FRAME = 10.0, 0.25
 RECENT_EPISODES = 20
+RECENT_FRAMES = 40  # Over which a live bar takes its speed.
 
 
 class Display:
-    """Shows how far some work has come, at a pace that suits a terminal or a log."""
+    """Shows progress at a pace that suits a terminal, a notebook or a log."""
 
-    def __init__(self, total: int, step: int, quiet: bool) -> None:
-        self._total, self._quiet = total, quiet
+    def __init__(self, total: int, step: int) -> None:
+        self._total = total
+        self._bar = new_bar(total, step)
         self._returns: deque[float] = deque(maxlen=RECENT_EPISODES)
-        self._history = deque([(time.monotonic(), step)], maxlen=40)
-        self._bar: Progress | None = None
-        if sys.stdout.isatty() and not quiet:
-            text = TextColumn("{task.description}", markup=False)
-            self._bar = Progress(
-                BarColumn(None), text, console=Console(), auto_refresh=False, expand=True
-            )
-            self._task = self._bar.add_task("", total=total, completed=step)
-            self._bar.start()
-        self._period = SECONDS_PER_FRAME if self._bar else SECONDS_PER_LINE
-        self._next = time.monotonic() + self._period
+        frames = RECENT_FRAMES if self._bar.is_live else 1
+        self._history = deque([(time.monotonic(), step)], maxlen=frames)
+        self._next = time.monotonic() + self._bar.seconds_between
 
     def note(self, line: dict[str, Any]) -> None:
+        """Take an episode's return from a line of metrics."""
         if "episode_return" in line:
             self._returns.append(line["episode_return"])
 
     @property
     def is_due(self) -> bool:
-        return not self._quiet and time.monotonic() >= self._next
+        """Whether it is time to show something new."""
+        return time.monotonic() >= self._next
 
     def show_training(self, step: int, epsilon: float | None) -> None:
-        now, (then, earlier_step) = time.monotonic(), self._history[0 if self._bar else -1]
+        """Show the recent return, the speed and the time left. An offline run has no epsilon."""
+        now = time.monotonic()
+        then, earlier_step = self._history[0]
         self._history.append((now, step))
         speed = (step - earlier_step) / max(now - then, 1e-9)
-        left = (
-            datetime.timedelta(seconds=round(max(0, self._total - step) / speed)) if speed else "?"
-        )
+        steps_left = max(0, self._total - step)
+        left = datetime.timedelta(seconds=round(steps_left / speed)) if speed else "?"
         recent = f"{statistics.fmean(self._returns):.4g}" if self._returns else "-"
         acting = "" if epsilon is None else f"return {recent}  epsilon {epsilon:.2f}  "
         self.show(step, f"{acting}{speed:,.0f}/s  {left} left")
 
     def show(self, step: int, text: str) -> None:
-        self._next = time.monotonic() + self._period
-        text = f"step {step:,}/{self._total:,}  {text}"
-        if self._bar:
-            self._bar.update(self._task, completed=step, description=text, refresh=True)
-        elif not self._quiet:
-            print(text, flush=True)
+        """Show the step, and `text` after it."""
+        self._next = time.monotonic() + self._bar.seconds_between
+        self._bar.show(step, f"step {step:,}/{self._total:,}  {text}")
 
     def finish(self, step: int) -> None:
-        if self._bar:
+        """Leave a live bar with a last word."""
+        if self._bar.is_live:
             self.show(step, "done")
 
     def close(self) -> None:
-        if self._bar:
-            self._bar.stop()
+        """Take any bar down."""
+        self._bar.close()

@@ -10,31 +10,22 @@ from typing import Any
 
 import gymnasium as gym
 
-from ..agents import DQN, Rule
+from ..agents import Rule
 from ..agents.dqn import Encoder
 from ..configs import Config
-from ..memory import ReplayMemory, inside
+from ..memory import inside
 from . import assembling, importing, naming, state
 from .callbacks import Callback
 from .envs.recipe import Factory, require_one_env
 from .errors import RunError
 from .parts import Given
+from .result import Result
 from .runs import checkpoint, folder, settings
 from .runs.metrics import require_free_names
 from .runs.summary import in_words
 from .session import Session
 
 EnvLike = str | Factory | gym.Env | None
-
-
-@dataclasses.dataclass(frozen=True)
-class Result:
-    """A finished run: the agent that was scored, the memory, summary.json and the folder."""
-
-    agent: DQN
-    memory: ReplayMemory
-    summary: dict[str, Any]
-    folder: Path
 
 
 def train(

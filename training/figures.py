@@ -9,15 +9,18 @@ from .envs.player import Episode
 from .errors import EnvWarning
 from .evaluation import count_cuts, info_means, warn_of_cuts
 from .run import Run
-from .runs import folder, summary
+from .runs import summary
 
 
 def summarize(
-    run: Run, best_step: int | None, episodes: list[Episode], seconds: float
+    run: Run,
+    metrics: list[dict[str, Any]],
+    best_step: int | None,
+    episodes: list[Episode],
+    seconds: float,
 ) -> dict[str, Any]:
     """The content of summary.json. A figure that the run has no data for is None."""
     config = run.config
-    metrics = folder.read_metrics(run.folder)
     returns = [episode.total_reward for episode in episodes]
     evaluated = statistics.fmean(returns) if returns else None
     trained = summary.training_return(config, metrics, run.step)

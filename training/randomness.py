@@ -5,7 +5,7 @@ import numpy as np
 from ..configs import Config
 
 ENVS, MEMORY, AGENT, VALIDATION, EVALUATION, CALLBACKS, ACTING, DEMONSTRATIONS = range(8)
-AUGMENTATION, RESETS, ACTORS = range(8, 11)
+AUGMENTATION, RESETS, ACTORS, BASELINE = range(8, 12)
 
 
 def generator(config: Config, *stream: int) -> np.random.Generator:

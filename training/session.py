@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from . import env_setup, figures
+from .baseline import random_returns
 from .callbacks.base import Callback, hooks_of
 from .callbacks.checkpoints import Checkpoints
 from .callbacks.crowding import AllThreads, Crowding
@@ -24,6 +25,7 @@ from .callbacks.status import Status
 from .callbacks.tensorboard import TensorBoard
 from .callbacks.users import UsersCallbacks
 from .callbacks.validation import Validation
+from .diagnoses import diagnose
 from .errors import RunError, Stopped, describe
 from .evaluation import Examiner
 from .importing import NAMELESS
@@ -83,6 +85,7 @@ class Session:
                 if run.callback_error is None:
                     run.summary = self._score() | extra
                     folder.write_json(run.folder / folder.SUMMARY, run.summary)
+                    self._draw_curves()
                     run.notify("on_end")
             except Stopped as stop:
                 saved = f"Stopped and saved at step {self._checkpoints.saved_step:,}."
@@ -113,18 +116,23 @@ class Session:
 
     def _score(self) -> dict[str, Any]:
         """None of this is in the checkpoint, so a run that is taken further never sees it."""
-        from .runs import plots
-
         run = self._run
         seconds = run.seconds
         self._validation.go_back_to_best(run)
         run.agent.save(run.folder / folder.MODEL)
-        plots.plot_runs([run.folder], run.folder / folder.CURVES)
         rng = generator(run.config, EVALUATION)
         episodes = self._examiner.play(run.agent, rng, run.config.eval_episodes)
-        table = figures.summarize(run, self._validation.best_step, episodes, seconds)
+        metrics = folder.read_metrics(run.folder)
+        table = figures.summarize(run, metrics, self._validation.best_step, episodes, seconds)
+        table["random_returns"] = random_returns(run, metrics, self._examiner, episodes)
+        table["diagnoses"] = diagnose(run, metrics, table)
         figures.warn_of_gaps(run, table, episodes)
         return table
+
+    def _draw_curves(self) -> None:
+        from .runs import plots  # Matplotlib is slow to import.
+
+        plots.plot_runs([self._run.folder], self._run.folder / folder.CURVES)
 
     def _explain(self, error: Exception) -> str:
         saved_step = self._checkpoints.saved_step

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from .. import schedules
+from .. import probe, schedules
 from ..envs.player import Episode
 from ..evaluation import info_value
 from ..run import Run
@@ -40,6 +40,7 @@ class Metrics(Callback):
             "epsilon": epsilon,
             "loss": loss,
             "mean_max_q": run.mean_max_q(),
+            **probe.measure(run),
             "seconds": round(run.seconds, 3),
         }
         if run.config.learning_rate_steps:

@@ -18,7 +18,7 @@ class Progress(Callback):
 
     def on_start(self, run: Run) -> None:
         print("\n".join(_introduction(run)), flush=True)
-        self._display = Display(run.config.steps, run.step, quiet=False)
+        self._display = Display(run.config.steps, run.step)
         self._report_path(run)
 
     def on_log(self, run: Run, line: dict[str, Any]) -> None:

@@ -5,6 +5,7 @@ import re
 import sys
 import warnings
 from collections.abc import Sequence
+from importlib.metadata import version
 from typing import Any
 
 from ..errors import RunError, Stopped, describe
@@ -47,6 +48,7 @@ def _warn_once(seen: set[str]) -> Any:
 
 def _parser() -> Parser:
     parser = Parser(prog="relive", description="Train, score and compare DQN agents.")
+    parser.add_argument("--version", action="version", version=f"relive {version('relive-rl')}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for module in COMMANDS:
         name = module.__name__.rpartition(".")[2]

@@ -1,22 +1,50 @@
 """A flag for every setting. Its value is written as in a TOML file, and checked in the same way."""
 
 import argparse
-import dataclasses
 import tomllib
 from typing import Any, Literal, get_args, get_origin
 
-from ...configs.schema import FIELDS, GROUPS, AgentConfig
+from ...configs.listing import defaults_of, settings_by_group
+from ...configs.schema import FIELDS
 from ...configs.values import ConfigError
+from .parser import flag_of
+
+# The settings that `--help` shows.
+MAIN = (
+    "env", "steps", "seed", "out", "num_envs", "frame_stack", "capacity", "gamma", "n_step",
+    "prioritized", "batch_size", "epsilon_steps", "target_every", "learning_rate", "hidden",
+)  # fmt: skip
+DEFAULTS = (
+    "Unless you name a preset, the env picks one, and so the defaults: cartpole, atari, minatar or "
+    "general. `relive presets NAME` shows all of its values."
+)
 
 
 def add_settings(parser: argparse.ArgumentParser, without: tuple[str, ...] = ()) -> None:
-    """A flag for each setting, in the groups of the schema."""
-    for kind in GROUPS:
-        group = parser.add_argument_group(kind.__doc__)
-        names = [field.name for field in dataclasses.fields(kind)]
-        for name in names + ["network", "rule"] * (kind is AgentConfig):
+    """A flag for each setting. `--help` shows the main ones, and `--help-all` every one."""
+
+    class ShowAll(argparse.Action):
+        def __call__(self, *arguments: Any, **options: Any) -> None:
+            print(_all_settings(parser.prog, without))
+            parser.exit()
+
+    parser.add_argument("--help-all", action=ShowAll, nargs=0, help="list every setting")
+    group = parser.add_argument_group("main settings", DEFAULTS)
+    for name in dict.fromkeys([*MAIN, *FIELDS]):
+        if name not in without:
+            add_setting(group, name, "" if name in MAIN else argparse.SUPPRESS)
+
+
+def _all_settings(command: str, without: tuple[str, ...]) -> str:
+    parser = argparse.ArgumentParser(
+        usage=f"{command} [settings]", description=DEFAULTS, add_help=False
+    )
+    for title, names in settings_by_group().items():
+        group = parser.add_argument_group(title)
+        for name in names:
             if name not in without:
                 add_setting(group, name)
+    return parser.format_help()
 
 
 def add_setting(group: Any, name: str, about: str = "") -> None:
@@ -30,8 +58,10 @@ def add_setting(group: Any, name: str, about: str = "") -> None:
     else:
         names: dict[Any, str] = {int: "N", float: "X", str: "TEXT", dict: "TABLE", Any: "NAME"}
         options["metavar"] = names.get(field.type, "LIST")
-    about = (about or field.metadata["help"]).replace("%", "%%")
-    group.add_argument("--" + name.replace("_", "-"), help=about, **options)
+    if about is not argparse.SUPPRESS:
+        about = about or f"{field.metadata['help']} (default: {defaults_of(name)})"
+        about = about.replace("%", "%%")
+    group.add_argument(flag_of(name), help=about, **options)
 
 
 def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -59,7 +89,7 @@ def parse(key: str, text: Any) -> Any:
         example = (
             "a number" if kind in (int, float) else "TOML, such as '[64, 64]' or '{a = \"b\"}'"
         )
-        raise ConfigError(f"--{key.replace('_', '-')} takes {example}, not {text!r}") from None
+        raise ConfigError(f"{flag_of(key)} takes {example}, not {text!r}") from None
 
 
 def parse_list(text: str) -> tuple[str, Any]:

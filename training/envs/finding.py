@@ -20,6 +20,7 @@ from ...configs.values import nearest
 from ...wrappers.atari_pipeline import find_rom, game_ids, rom_name
 from .. import importing
 from ..errors import RunError
+from .installed import module_that_registers
 
 # Packages that register their ids only once imported, and how to get them.
 PACKAGES = {
@@ -85,6 +86,11 @@ def _unknown(env_id: str) -> RunError:
         return RunError(
             f"{env_id!r} is not registered in the processes of async_envs. Register it in a "
             f"module, and give the env as module:{env_id}."
+        )
+    if module := module_that_registers(env_id):
+        return RunError(
+            f"there is no env {env_id!r} until the installed module {module} is imported. "
+            f"Give the env as {module}:{env_id}"
         )
     hint = nearest(env_id, [*gym.registry, *game_ids()])
     return RunError(

@@ -11,6 +11,7 @@ from .folder import METRICS
 
 # Scores and reports are made from these.
 RESERVED = ("step", "seconds", "episode_return", "episode_length", "validation_return")
+ACTION_SHARE = "action_share/"  # An action's number follows.
 
 
 def require_free_names(names: Iterable[Any], where: str) -> None:

@@ -1,34 +1,33 @@
 """Pictures of learning curves."""
 
+import io
+import math
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
 from ...memory.atomic import replacing
 from ..errors import RunError
 from . import folder
+from .panels import PANELS, Curves, series
 
-PANELS = {
-    "episode_return": "Training return",
-    "mean_max_q": "Mean maximum Q on held-out states",
-    "loss": "Loss",
-    "epsilon": "Epsilon",
-}
+__all__ = ["Picture", "as_text", "draw_runs", "plot_runs", "series", "style"]
+
 FORMATS = ("png", "svg", "pdf")
 
 
-def series(metrics: list[dict[str, Any]], name: str) -> tuple[np.ndarray, np.ndarray]:
-    points = [(line["step"], line[name]) for line in metrics if line.get(name) is not None]
-    return tuple(np.array(points, float).reshape(-1, 2).T)  # type: ignore[return-value]
+class Picture(Figure):
+    """A Matplotlib figure that a notebook shows even if pyplot was never imported."""
 
+    def as_png(self) -> bytes:
+        """The content of a PNG file."""
+        png = io.BytesIO()
+        self.savefig(png, format="png", dpi=100)
+        return png.getvalue()
 
-def trailing_mean(values: np.ndarray, window: int) -> np.ndarray:
-    totals, ends = np.cumsum([0, *values]), np.arange(1, len(values) + 1)
-    starts = np.maximum(ends - window, 0)
-    return (totals[ends] - totals[starts]) / (ends - starts)
+    _repr_png_ = as_png
 
 
 def as_text(label: str) -> str:
@@ -36,8 +35,9 @@ def as_text(label: str) -> str:
     return (" " if label.startswith("_") else "") + label.replace("$", r"\$")
 
 
-def style(axes: Any, title: str) -> None:
-    axes.set_title(as_text(title), fontsize=10, loc="left")
+def style(axes: Any, title: str, size: int = 10) -> None:
+    """Give a panel its title, and the look of all our plots."""
+    axes.set_title(as_text(title), fontsize=size, loc="left")
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.spines[["top", "right"]].set_visible(False)
     axes.tick_params(labelsize=8)
@@ -45,46 +45,56 @@ def style(axes: Any, title: str) -> None:
 
 
 def plot_runs(runs: list[Path], out: Path) -> None:
-    """Draw the curves of some runs in one picture."""
+    """Save the curves of some runs as one picture."""
     if out.suffix[1:] not in FORMATS:
         raise RunError(f"a plot is saved as {', '.join(FORMATS)}, not as {out.name}")
-    figure = Figure(figsize=(9, 5.4))
-    figure.subplots_adjust(0.07, 0.09, 0.98, 0.89, 0.18, 0.25)
-    grid = dict(zip(PANELS, figure.subplots(2, 2, sharex=True).flat, strict=True))
-    envs = dict.fromkeys(folder.read_config(run).env.rpartition(":")[2] for run in runs)
-    for number, run in enumerate(runs):
-        _draw(grid, folder.read_metrics(run), f"C{number % 10}", str(run) if len(runs) > 1 else "")
-    for name, axes in grid.items():
-        style(axes, PANELS[name])
-        if not axes.lines:
-            axes.text(0.5, 0.5, "no data", transform=axes.transAxes, ha="center", color="grey")
-        if axes.get_legend_handles_labels()[0]:
-            axes.legend(fontsize=7, frameon=False)
-    figure.suptitle(as_text(", ".join(envs)), fontsize=12)
-    figure.supxlabel("steps", fontsize=9)
+    figure = draw_runs(runs)
     with replacing(out) as file:
         figure.savefig(file, format=out.suffix[1:], dpi=100)
 
 
-def _draw(grid: dict[str, Any], metrics: list[dict[str, Any]], color: str, label: str) -> None:
-    for name, axes in grid.items():
-        steps, values = series(metrics, name)
-        if not len(steps):
-            continue
-        line = {"color": color, "linewidth": 1.3, "marker": "." if len(steps) < 3 else None}
-        if name == "episode_return":
-            window = int(np.clip(len(steps) // 20, 1, 100))
-            axes.plot(steps, values, color=color, alpha=0.15, linewidth=0.6)
-            values, line["label"] = (
-                trailing_mean(values, window),
-                as_text(label or f"mean of {window} episodes"),
-            )
-        axes.plot(steps, values, **line)
-    steps, values = series(metrics, "held_out_loss")
-    if len(steps):
-        grid["loss"].plot(steps, values, "--", color=color, label="" if label else "held out")
-    steps, values = series(metrics, "validation_return")
-    if len(steps):
-        grid["episode_return"].plot(
-            steps, values, "o", color=color, markersize=3, label="" if label else "validation"
-        )
+def draw_runs(runs: list[Path]) -> Picture:
+    """A figure with a colour for each run, and the panels that any of them has data for."""
+    configs = [folder.read_config(run) for run in runs]
+    curves = [
+        Curves(folder.read_metrics(run), folder.read_summary(run), f"C{i % 10}", len(runs) == 1)
+        for i, run in enumerate(runs)
+    ]
+    panels = [panel for panel in PANELS if any(each.has(panel.needs) for each in curves)]
+    across = 2 if len(panels) == 4 else max(1, min(3, len(panels)))
+    down = max(1, math.ceil(len(panels) / across))
+    figure = Picture(figsize=(3.8 * across, 2.6 * down + 0.5), layout="constrained")
+    for place, panel in enumerate(panels, 1):
+        axes = figure.add_subplot(down, across, place, sharex=next(iter(figure.axes), None))
+        for each in curves:
+            panel.draw(axes, each)
+        style(axes, panel.title)
+        _add_legend(axes)
+    if len(runs) > 1 and panels:
+        _name_the_runs(figure, runs, curves)
+    envs = (config.env.rpartition(":")[2] or "Logged data" for config in configs)
+    figure.suptitle(as_text(", ".join(dict.fromkeys(envs))), fontsize=12)
+    for axes in figure.axes[-across:]:
+        axes.set_xlabel("updates" if all(each.offline for each in configs) else "steps", fontsize=9)
+    if not panels:
+        figure.text(0.5, 0.5, "Nothing has been logged yet.", ha="center", color="grey")
+    return figure
+
+
+def _add_legend(axes: Any) -> None:
+    """Runs share their labels, so each is listed once."""
+    handles, labels = axes.get_legend_handles_labels()
+    first = dict(zip(labels[::-1], handles[::-1], strict=True))
+    labels = list(dict.fromkeys(labels))
+    handles = [first[label] for label in labels]
+    if axes.collections:  # Stacked areas leave no room inside the panel.
+        place = {"loc": "center left", "bbox_to_anchor": (1, 0.5), "handlelength": 1}
+        axes.legend(handles[::-1], labels[::-1], fontsize=7, labelspacing=0.1, **place)
+    elif labels:
+        axes.legend(handles, labels, fontsize=7, framealpha=0.6)
+
+
+def _name_the_runs(figure: Figure, runs: list[Path], curves: list[Curves]) -> None:
+    handles = [figure.axes[0].plot([], [], color=each.color)[0] for each in curves]
+    labels = [as_text(str(run)) for run in runs]
+    figure.legend(handles, labels, loc="outside lower center", ncols=3, fontsize=8, frameon=False)

@@ -44,7 +44,11 @@ def in_words(summary: dict[str, Any]) -> str:
             f"{summary['eval_return_mean']:.6g} over {summary['eval_episodes']} fresh episodes"
             f"{where} (epsilon {summary['eval_epsilon']:g})."
         )
-    return "\n".join(lines + details(summary["eval_info"], summary["eval_cut_episodes"]))
+    lines += details(summary["eval_info"], summary["eval_cut_episodes"])
+    if summary["diagnoses"]:
+        lines.append('What looks wrong (see "It is not learning" in the manual):')
+        lines += [f"- {sentence}" for sentence in summary["diagnoses"]]
+    return "\n".join(lines)
 
 
 def details(info_means: dict[str, float | None], cut_episodes: int) -> list[str]:

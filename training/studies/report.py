@@ -9,9 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from ..runs import folder
-from . import cells
-from .curves import NOTE as CURVES_NOTE
-from .curves import curves
+from ..runs.plots import Picture
+from . import cells, curves, heat_maps
 from .rows import Row
 from .tables import Table, all_tables, distinct, number
 
@@ -30,14 +29,14 @@ def write(rows: list[Row], out: Path) -> None:
     out.mkdir(parents=True, exist_ok=True)
     _warn_of_repeats(rows)
     tables = all_tables(rows)
-    picture = base64.b64encode(curves(distinct(rows))).decode()
     page = [
         '<!doctype html><html lang="en"><meta charset="utf-8"><title>Relive report</title>',
         f'<meta name="viewport" content="width=device-width"><style>{STYLE}</style>',
         "<h1>Relive report</h1>",
+        _section("Scores by setting", heat_maps.NOTE, heat_maps.pictures(distinct(rows))),
         *map(as_html, tables.values()),
-        f"<h2>Learning curves</h2><p>{CURVES_NOTE}</p>",
-        f'<img alt="Learning curves" src="data:image/png;base64,{picture}"></html>',
+        _section("Learning curves", curves.NOTE, curves.pictures(distinct(rows))),
+        "</html>",
     ]
     folder.write_text(out / "report.html", "\n".join(page))
     folder.write_text(
@@ -48,6 +47,12 @@ def write(rows: list[Row], out: Path) -> None:
     for name, table in tables.items():
         folder.write_text(out / f"report-{name}.csv", as_csv(table))
     print(f"Wrote {out / 'report.html'}, with its tables as Markdown and CSV")
+
+
+def _section(title: str, note: str, pictures: list[Picture]) -> str:
+    encoded = (base64.b64encode(picture.as_png()).decode() for picture in pictures)
+    images = "".join(f'<img alt="{title}" src="data:image/png;base64,{png}">' for png in encoded)
+    return f"<h2>{title}</h2><p>{note}</p>{images}" if pictures else ""
 
 
 def _warn_of_repeats(rows: list[Row]) -> None:

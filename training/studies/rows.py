@@ -4,6 +4,8 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+CURVE_POINTS = 20
+
 Run = tuple[str, str, int, int]  # Protocol, env, steps and seed.
 Group = tuple[str, str]  # Protocol and label.
 

@@ -15,7 +15,7 @@ from ..importing import NAMELESS
 from ..runs import folder
 from ..runs.summary import training_return
 from .published import lengths
-from .rows import Row
+from .rows import CURVE_POINTS, Row
 from .score_table import add_to_table, read_table, write_table
 from .sweep_folder import PLANNED, planned, read_error
 
@@ -30,8 +30,6 @@ __all__ = [
     "unstarted",
     "write_table",
 ]
-
-CURVE_POINTS = 20
 
 
 def unstarted(config: Config, error: str = "", preset: str = "") -> Row:

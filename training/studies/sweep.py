@@ -103,7 +103,7 @@ def _follow(
     """Show the progress and each outcome as it comes. Returns the number of failures."""
     done = 0
     failures = 0
-    display = Display(sum(job.config.steps for job in jobs), 0, quiet=False)
+    display = Display(sum(job.config.steps for job in jobs), 0)
     with StopRequests() as stops, closing(display), closing(outcomes):
         for outcome in outcomes:
             try:

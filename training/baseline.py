@@ -1,0 +1,43 @@
+"""The returns of random play, which a trained agent should beat."""
+
+from typing import Any
+
+from .envs.player import Episode
+from .evaluation import Examiner
+from .randomness import BASELINE, generator
+from .run import Run
+
+EPISODES = 10
+FEWEST_STEPS = 2_000  # That random play may take, however short the evaluation was.
+
+
+def random_returns(
+    run: Run, metrics: list[dict[str, Any]], examiner: Examiner, evaluation: list[Episode]
+) -> list[float]:
+    """Those of the warm-up if it had enough episodes, and otherwise those of a few new ones."""
+    config = run.config
+    warm_up = [
+        line["episode_return"]
+        for line in metrics
+        if "episode_return" in line and line["step"] <= config.learning_starts
+    ]
+    is_comparable = config.random_warmup and not (config.eval_env or config.eval_env_kwargs)
+    # With few episodes for each copy of the env, only the shortest have ended.
+    copies = config.num_envs * max(1, config.actors)
+    if is_comparable and len(warm_up) >= max(EPISODES, 3 * copies):
+        return warm_up
+    # A random player may never finish, so it gets about as long as the evaluation took.
+    steps = max(FEWEST_STEPS, 2 * sum(episode.length for episode in evaluation))
+    return _play(run, examiner, min(EPISODES, len(evaluation)), steps)
+
+
+def _play(run: Run, examiner: Examiner, episodes: int, steps: int) -> list[float]:
+    returns: list[float] = []
+    if not episodes:
+        return returns
+    with examiner.player(run.agent, generator(run.config, BASELINE), 1) as player:
+        while len(returns) < episodes and player.clock < steps:
+            run.check_for_stop()
+            actions = player.choose(run.agent, 1.0, rng=player.rng)
+            returns += [episode.total_reward for episode in player.step(actions)]
+    return returns
