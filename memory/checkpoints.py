@@ -20,6 +20,12 @@ def new_directory(path: Any) -> Directory:
         )
     directory = Directory(path)
     directory.lock()
+    if directory.paths():
+        directory.unlock()
+        raise FileExistsError(
+            f"{path} holds .frames files of another memory, but no checkpoint of it. Delete them, "
+            "or name another directory."
+        )
     return directory
 
 
@@ -59,11 +65,12 @@ def checkpoint(contents: Contents, settings: dict[str, Any], also_for: str) -> N
     pieces = store.pieces if isinstance(store, CompactStore) else []
     files = {piece.file.number for piece in pieces}
     # Until the new file is in place, either it or the old one may be what a reader finds.
-    directory.kept["checkpoint"] = directory.kept.get("checkpoint", set()) | files
+    directory.kept["replaced"] = set().union(*directory.kept.values())
+    directory.kept |= dict.fromkeys(["checkpoint", also_for or "checkpoint"], files)
     directory.checkpoint = uuid.uuid4().hex
     directory.sync()
     with replacing(directory.path / CHECKPOINT) as target:
         saving.save(contents, settings, target, ".")
     directory.sync()
-    directory.kept |= dict.fromkeys(["checkpoint", also_for or "checkpoint"], files)
+    del directory.kept["replaced"]
     directory.tidy(pieces)

@@ -100,6 +100,11 @@ class CompactStore(Store):
             count, staging.steps, staging.pairs, staging.ids, staging.payload,
         )  # fmt: skip
 
+    def pack_ahead_of(self, count: int) -> None:
+        """Write to the disk before a batch and not in its middle, in case the disk is full."""
+        if self.directory and count <= self._size < len(self.levels.newest) + count:
+            self.pack()
+
     def _check_links_to_packed_rows(self, count: int) -> None:
         """A step continues a row only if its obs is that row's next_obs, byte for byte."""
         previous = self._staging.steps["previous"]

@@ -12,7 +12,7 @@ from .file import MemoryFileError, Reader
 from .packing import Dictionary
 from .rows import NONE
 from .segments import Segment, Segments
-from .shelf import File, FilePiece, Piece
+from .shelf import File, FilePiece, MissingFrames, Piece
 
 # A row of the index is a segment: its two keys, then the numbers of its head, its body and each
 # leaf's dictionary among the pieces. A piece is its file, offset, size and checksum.
@@ -87,7 +87,6 @@ class Saved:
         store = self._store
         if store.directory:
             self._pieces = _in_files(store.directory.path, self._places)
-            store.directory.kept["checkpoint"] = {place[0] for place in self._places}
         dictionaries: dict[int, Dictionary | None] = {NONE: None}
         segments = []
         rows = end_key = 0
@@ -114,9 +113,9 @@ def _in_files(folder: Path, places: list[list[int]]) -> list[FilePiece]:
     try:
         files = {number: File(folder, number) for number in {place[0] for place in places}}
     except FileNotFoundError as error:
-        raise MemoryFileError(
-            f"{error.filename} is missing. If a writer has just made a newer checkpoint, load "
-            "the memory again. Otherwise restore the file from a copy."
+        raise MissingFrames(
+            f"{error.filename} is missing. If the memory's writer has since dropped these rows, "
+            "load its directory again. Otherwise restore the file from a copy."
         ) from None
     for number, offset, size, _ in places:
         if not 0 <= offset <= offset + size <= files[number].size:

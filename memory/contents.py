@@ -99,7 +99,16 @@ class Contents:
         history = None if stacked else self.history
         store = self.store or self._new_store(parts, next_obs, batch, history)
         arrays = _checked(store, parts, next_obs, batch, history)
-        self._insert(Steps(*arrays, *outcome, streams), store, history, errors)
+        if isinstance(store, CompactStore):
+            store.pack_ahead_of(len(streams))
+        first_key = self.rows.next_key
+        try:
+            self._insert(Steps(*arrays, *outcome, streams), store, history, errors)
+        except OSError as error:
+            self.guard.unfinished = None  # The disk will be as full at a second try.
+            if stored := self.rows.next_key - first_key:
+                error.add_note(f"The first {stored:,} steps were stored. Add only the rest.")
+            raise
 
     def _new_store(
         self, parts: Parts, next_obs: Nest, batch: Shape, history: History | None
@@ -118,7 +127,7 @@ class Contents:
         return Store(layout, self.rows, self.compress)
 
     def become_writer(self) -> None:
-        """A memory that was loaded from a directory only reads it, until it has to add to it."""
+        """A memory that was loaded from a directory only reads it, until its rows change."""
         if self.directory and not self.directory.is_ours:
             self.directory.lock(unless_outdated=True)
 
@@ -163,6 +172,7 @@ class Contents:
     def forget_last(self, n: int) -> None:
         """Drop the newest `n` rows."""
         n = checks.count("n, the transitions to forget,", n, 0, len(self.rows))
+        self.become_writer()
         slots, first_key = self._newest(n)
         remaining = len(self.rows) - n
         self.guard.complete(lambda: self._forget(slots, first_key, remaining))
@@ -170,6 +180,7 @@ class Contents:
     @changes
     def clear(self) -> None:
         """Drop every row, and give the frames' RAM back."""
+        self.become_writer()
         slots, first_key = self._newest(len(self.rows))
 
         def clear() -> None:

@@ -18,7 +18,7 @@ def write(store: Store, segment: Segment) -> bytes:
     sizes = np.array([len(slots), *(len(groups.checksums) for groups in segment.groups)], np.int64)
     # Rows are copied as bytes, since a copy of a record leaves its unused ones to chance.
     rows = store.rows.table.view(np.uint8).reshape(-1, ROW.itemsize)
-    parts = [sizes, rows[slots], store.ids[slots], store.payload[slots]]
+    parts: list[np.ndarray] = [sizes, rows[slots], store.ids[slots], store.payload[slots]]
     for groups in segment.groups:
         parts += [groups.edges.astype(np.int64), groups.checksums]
     return b"".join(part.tobytes() for part in parts)

@@ -11,6 +11,7 @@ from .batch import Batch
 from .contents import Contents
 from .replay import ReplayMemory
 from .rows import NONE
+from .shelf import Directory
 
 PRIORITY_BYTES = 9  # Of one priority, with its share of the sum tree.
 
@@ -88,19 +89,29 @@ def save_for_a_run(memory: ReplayMemory, target: IO[bytes]) -> None:
         memory.save(target)
 
 
-def run_is_saved(memory: ReplayMemory) -> None:
-    """Keep the files that the run's newest checkpoint names, and delete those of the one before."""
-    if memory.directory:
+def run_is_saved(memory: ReplayMemory, checkpoint: Path) -> None:
+    """Keep the files that the run's newest `checkpoint` names, and delete those of the last."""
+    if directory := memory._contents.directory:
+        directory.run = str(checkpoint.resolve())
         checkpoints.checkpoint(memory._contents, memory._settings, "run")
 
 
-def load_for_a_run(source: IO[bytes], name: str, folder: Path | None) -> ReplayMemory:
+def load_for_a_run(source: IO[bytes], folder: Path | None, checkpoint: Path) -> ReplayMemory:
     """The inverse of `save_for_a_run`. With `folder`, it is to go on there, as the writer."""
-    memory = ReplayMemory._read(source, name, whole=False, folder=folder)
-    if folder and memory._contents.directory:
-        memory._contents.directory.lock()
-        run_is_saved(memory)
+    memory = ReplayMemory._read(source, "its memory", whole=False, folder=folder)
+    if folder and (directory := memory._contents.directory):
+        directory.run = str(checkpoint.resolve())
+        directory.lock()
+        run_is_saved(memory, checkpoint)
     return memory
+
+
+def discard_unsaved_frames(folder: Path) -> None:
+    """Delete what a run left in its directory when it was killed before its first checkpoint."""
+    directory = Directory(folder)
+    directory.lock()
+    directory.tidy([])
+    directory.unlock()
 
 
 def release_directory(memory: ReplayMemory) -> None:

@@ -85,7 +85,7 @@ def train_dictionary(groups: np.ndarray) -> bytes | None:
 def pack(groups: np.ndarray, dictionary: Dictionary | None, start: int) -> tuple[bytes, Groups]:
     """The packed groups, and where they lie if they are put at byte `start` of a body."""
     compressor = zstandard.ZstdCompressor(
-        LEVEL, dictionary and dictionary.zstd, write_dict_id=False
+        LEVEL, dictionary.zstd if dictionary else None, write_dict_id=False
     )
     packed = [compressor.compress(group) for group in groups]
     edges = np.cumsum([start, *map(len, packed)])
@@ -100,7 +100,7 @@ def narrowed(edges: np.ndarray) -> np.ndarray:
 
 def unpack(packed: list[bytes], dictionary: Dictionary | None, room: np.ndarray) -> Iterator[int]:
     """Fill `room` with the next groups, again and again. Yields their number each time."""
-    decompressor = zstandard.ZstdDecompressor(dictionary and dictionary.zstd)
+    decompressor = zstandard.ZstdDecompressor(dictionary.zstd if dictionary else None)
     reader = decompressor.stream_reader(b"".join(packed), read_across_frames=True)
     for done in range(0, len(packed), len(room)):
         part = room[: len(packed) - done]

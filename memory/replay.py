@@ -15,7 +15,7 @@ from .contents import Contents
 from .nest import Nest, leaves
 from .priorities import LARGEST_ERROR, Prioritized
 from .rows import ROW
-from .shelf import Directory
+from .shelf import Directory, MissingFrames
 from .stacking import History, check_stacking
 from .store import Store
 
@@ -103,7 +103,7 @@ class ReplayMemory:
     @property
     def directory(self) -> Path | None:
         """Where its frames are, if they are not in the RAM."""
-        return self._contents.directory and self._contents.directory.path
+        return self._contents.directory.path if self._contents.directory else None
 
     @property
     def _settings(self) -> dict[str, Any]:
@@ -312,8 +312,14 @@ class ReplayMemory:
         path = Path(path)
         if path.is_dir():
             path = checkpoints.file_in(path)
-        with path.open("rb") as file:
-            return cls._read(file, str(path), whole=True, folder=path.parent)
+        while True:
+            with path.open("rb") as file:
+                try:
+                    return cls._read(file, str(path), whole=True, folder=path.parent)
+                except MissingFrames:
+                    # A writer that has replaced the checkpoint meanwhile deletes the old files.
+                    if os.path.samestat(os.fstat(file.fileno()), path.stat()):
+                        raise
 
     @classmethod
     def _read(
@@ -324,8 +330,8 @@ class ReplayMemory:
             header = reader.header()
             memory = cls(**saving.arguments(header))
             if memory.compact and "directory" in header:
-                directory = Directory(folder or header["directory"], header["checkpoint"])
-                memory._contents.directory = directory
+                folder = folder or Path(name).parent / header["directory"]
+                memory._contents.directory = Directory(folder, header["checkpoint"])
             saving.fill(memory._contents, header, reader)
         return memory
 

@@ -31,7 +31,7 @@ def save(
     """
     store = contents.store
     priorities = contents.priorities
-    header = {
+    header: dict[str, Any] = {
         "settings": settings,
         "prioritized": priorities and asdict(priorities.settings),
         "largest_priority": priorities and priorities.largest,
@@ -46,8 +46,7 @@ def save(
     if contents.compact:
         header["settings"] = settings | {"compact": True}
     if contents.directory and folder:
-        header["directory"] = folder
-        header["checkpoint"] = contents.directory.checkpoint
+        header |= {"directory": folder} | contents.directory.to_header()
     spans = contents.rows.spans()
     shares = [priorities.values()[span] for span in spans] if priorities else []
     held_out = [np.ascontiguousarray(leaf) for leaf in contents.held_out]

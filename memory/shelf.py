@@ -20,6 +20,10 @@ SMALLEST_FILE = 2**24
 FILES_AT_FULL_SIZE = 16
 
 
+class MissingFrames(MemoryFileError):
+    """A file of frames is not where a saved memory says it is."""
+
+
 class Piece:
     """Some bytes in the RAM."""
 
@@ -85,12 +89,14 @@ class Directory:
     Attributes:
         checkpoint: The name of the checkpoint that this memory came from or last wrote.
         kept: The numbers of the files that each saved state needs, by its owner.
+        run: The checkpoint file of the run whose memory this is, or "".
     """
 
     def __init__(self, path: str | os.PathLike[str], checkpoint: str | None = None) -> None:
         self.path = Path(path).resolve()
         self.checkpoint = checkpoint
         self.kept: dict[str, set[int]] = {}
+        self.run = ""
         self._locks: dict[int, Any] = {}  # By process.
         self._writer = 0  # The process that holds the lock. A forked one does not.
         self._file: File | None = None
@@ -115,21 +121,44 @@ class Directory:
                 f"another memory is writing to {self.path}, so this one can only be read. "
                 "Close that one, or use another directory."
             ) from None
-        if unless_outdated and self._newest_checkpoint() != self.checkpoint:
+        header = self._newest_header()
+        if objection := self._objection_to_writing(header, unless_outdated):
             lock.release(force=True)
-            raise PermissionError(
-                f"{self.path} has a newer checkpoint than this memory, which can so only be read. "
-                "To add to it, load it again."
-            )
+            raise PermissionError(objection)
+        self.kept["checkpoint"] = set(header.get("files", []))
         self._file = None  # Another writer may have deleted it.
         self._writer = os.getpid()
 
-    def _newest_checkpoint(self) -> str | None:
+    def _newest_header(self) -> dict[str, Any]:
         path = self.path / CHECKPOINT
         if not path.exists():
-            return None
+            return {}
         with path.open("rb") as source:
-            return Reader(source, str(path)).header()["checkpoint"]
+            return Reader(source, str(path)).header()
+
+    def _objection_to_writing(self, header: dict[str, Any], unless_outdated: bool) -> str:
+        if unless_outdated and header.get("checkpoint") != self.checkpoint:
+            return (
+                f"{self.path} has a newer checkpoint than this memory, which can so only be read. "
+                "To add to it, load it again."
+            )
+        # A copy of the directory is nobody's, and nor is one whose run has been deleted or moved.
+        run = header.get("run") if header.get("written_at") == str(self.path) else ""
+        if run and run != self.run and Path(run).exists():
+            return (
+                f"{self.path} holds the frames that {run} needs, so only that run may write there. "
+                "Copy the directory, and use the copy."
+            )
+        return ""
+
+    def to_header(self) -> dict[str, Any]:
+        """What the next writer must know."""
+        return {
+            "checkpoint": self.checkpoint,
+            "files": sorted(set().union(*self.kept.values())),
+            "run": self.run,
+            "written_at": str(self.path) if self.run else "",
+        }
 
     def unlock(self) -> None:
         """Let another memory become the writer."""
@@ -153,18 +182,23 @@ class Directory:
             raise OSError(
                 error.errno,
                 f"cannot write frames to {self.path}: {error.strerror}. The memory and its last "
-                "checkpoint are whole. Make room there, and add the step again.",
+                "checkpoint are whole. Make room there, and try again.",
             ) from None
         piece = FilePiece(self._file, self._end, len(data), zlib.crc32(data))
         self._end += len(data)
         return piece
 
     def _begin_a_file(self) -> None:
-        self._bytes_kept = sum(path.stat().st_size for path in self._paths())
-        file = File(self.path, uuid.uuid4().int >> 65, os.O_RDWR | os.O_CREAT | os.O_EXCL)
+        paths = sorted(self.paths(), key=os.path.getmtime)
+        self._bytes_kept = sum(map(os.path.getsize, paths))
+        # A new writer fills the last one's file, or many short ones would leave as many files.
+        if not self._file and paths and os.path.getsize(paths[-1]) < SMALLEST_FILE:
+            file = File(self.path, int(paths[-1].stem, 16), os.O_RDWR)
+        else:
+            file = File(self.path, uuid.uuid4().int >> 65, os.O_RDWR | os.O_CREAT | os.O_EXCL)
         self._unsynced.append(file)
         self._file = None  # If an interruption comes next, the old file is not written over.
-        self._end = 0
+        self._end = file.size
         self._file = file
 
     def sync(self) -> None:
@@ -183,9 +217,10 @@ class Directory:
         needed = {piece.file.number for piece in pieces}.union(*self.kept.values())
         needed |= {self._file.number} if self._file else set()
         self._unsynced = [file for file in self._unsynced if file.number in needed]
-        for path in self._paths():
+        for path in self.paths():
             if int(path.stem, 16) not in needed:
                 path.unlink()
 
-    def _paths(self) -> list[Path]:
+    def paths(self) -> list[Path]:
+        """Its files of frames."""
         return list(self.path.glob("[0-9a-f]" * 16 + SUFFIX))

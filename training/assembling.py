@@ -41,15 +41,21 @@ _trained = weakref.WeakValueDictionary[int, torch.Tensor]()  # Users' parameters
 
 def new_memory(config: Config, stream: int = MEMORY) -> ReplayMemory:
     """The empty memory of a run."""
-    return ReplayMemory(
-        config.capacity,
-        n_step=config.n_step,
-        gamma=config.gamma,
-        prioritized=config.prioritized and Prioritized(config.alpha, config.beta),
-        seed=seed_of(config, stream),
-        compact=config.compact,
-        directory=config.memory_directory if config.memory_directory and stream == MEMORY else None,
-    )
+    directory = config.memory_directory if stream == MEMORY else ""
+    try:
+        return ReplayMemory(
+            config.capacity,
+            n_step=config.n_step,
+            gamma=config.gamma,
+            prioritized=config.prioritized and Prioritized(config.alpha, config.beta),
+            seed=seed_of(config, stream),
+            compact=config.compact,
+            directory=directory or None,
+        )
+    except FileExistsError:
+        raise RunError(
+            f"{directory} already holds a memory. Give --memory-directory another folder."
+        ) from None
 
 
 def new_run(config: Config, given: Given, memory: ReplayMemory, stack: ExitStack) -> Run:

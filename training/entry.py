@@ -121,10 +121,12 @@ def _run(config: Config, given: Given, resume: bool, quiet: bool) -> Result:
             stack.enter_context(folder.locked(Path(config.out)))
             saved = _read_checkpoint(Path(config.out), config)
         elif config.out:
-            folder.require_unused(Path(config.out))
+            folder.require_unused(Path(config.out), config.memory_directory)
         if saved:
             memory = checkpoint.read_memory(saved.path, config.memory_directory)
         else:
+            if resume and config.memory_directory:
+                inside.discard_unsaved_frames(Path(config.memory_directory))
             memory = assembling.new_memory(config)
         stack.callback(inside.release_directory, memory)
         run = assembling.new_run(config, given, memory, stack)
@@ -141,7 +143,7 @@ def _run(config: Config, given: Given, resume: bool, quiet: bool) -> Result:
         else:  # Only now, so that bad input leaves no folder behind.
             run.folder = run.folder if config.out else folder.new_folder(config)
             stack.enter_context(folder.locked(run.folder))
-            folder.require_unused(run.folder)
+            folder.require_unused(run.folder, config.memory_directory)
         folder.write_config(run.folder, run.config)
         summary = session.finish(resume)
     return Result(run.agent, run.memory, summary, run.folder)

@@ -5,11 +5,13 @@ import errno
 import io
 import os
 import resource
+import shutil
 import subprocess
 import sys
 import time
 from functools import partial
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -18,8 +20,17 @@ from gymnasium import spaces
 from helpers import FIXTURES, QUICK, TESTS, assert_same_run, in_legs
 from pieces import At
 
-from relive.memory import MemoryFileError, ReplayMemory, compact, packing, shelf
+from relive.memory import (
+    MemoryFileError,
+    ReplayMemory,
+    compact,
+    compact_saving,
+    inside,
+    packing,
+    shelf,
+)
 from relive.training import train
+from relive.training.errors import RunError
 from relive.training.studies import plan, sweep
 
 PICTURES = partial(Drift, spaces.Box(0, 255, (12, 12), np.uint8), 30)
@@ -230,6 +241,95 @@ def test_a_callbacks_checkpoint_does_not_take_the_files_of_the_runs_own(small):
         train(PICTURES, **settings, callbacks=[At(150, crash)])
     with pytest.warns(match="goes without it"):
         assert len(train(PICTURES, **settings, resume=True).memory) == 400
+
+
+def test_only_its_own_run_writes_to_a_runs_directory_and_a_copy_is_free(small):
+    settings = QUICK | {"capacity": 60, "steps": 100}
+    train(PICTURES, **settings, out="run", memory_directory="run/memory")
+    shutil.copytree("run", "copy")
+    with pytest.raises(RunError, match="only that run may write.*--memory-directory"):
+        train(PICTURES, out="copy", resume=True, steps=300, quiet=True)
+    with pytest.raises(PermissionError, match="only that run may write"):
+        ReplayMemory.load("run/memory").clear()
+    with pytest.raises(RunError, match="already holds a memory. Give --memory-directory"):
+        train(PICTURES, "run/config.toml", out="again")
+    train(PICTURES, out="copy", resume=True, steps=300, memory_directory="copy/memory", quiet=True)
+    Path("run").rename("moved")
+    with pytest.raises(RunError, match="has moved, resume with --memory-directory"):
+        train(PICTURES, out="moved", resume=True, steps=300)
+    train(PICTURES, out="moved", resume=True, steps=300, memory_directory="moved/memory")
+    assert_same_run("moved", "copy")
+
+
+def test_frames_without_a_checkpoint_are_refused_unless_their_run_starts_again(small):
+    settings = QUICK | {"steps": 100, "memory_directory": "m", "out": "run"}
+    train(PICTURES, **settings)
+    for name in (
+        "m/memory.relive",
+        "run/checkpoint.zip",
+        "run/summary.json",
+        "run/model.safetensors",
+    ):
+        Path(name).unlink()
+    before = sizes("m")
+    with pytest.raises(FileExistsError, match="no checkpoint of it"):
+        ReplayMemory(5, directory="m")
+    assert sizes("m") == before
+    assert len(train(PICTURES, **settings, resume=True).memory) == 100
+    assert not before.keys() & sizes("m").keys()
+
+
+def test_a_copy_that_becomes_the_writer_spares_the_last_checkpoint(small):
+    memory = ReplayMemory(16, directory="m")
+    add(memory, range(16))
+    memory.checkpoint()
+    add(memory, range(16, 80))
+    twin = copy.deepcopy(memory)
+    inside.release_directory(memory)
+    add(twin, range(80, 160))
+    assert steps_in(ReplayMemory.load("m")) == list(range(16))
+
+
+def test_short_visits_keep_their_changes_and_share_a_file():
+    ReplayMemory(99, directory="m").close()
+    for step in range(0, 20, 2):
+        memory = ReplayMemory.load("m")
+        add(memory, [step, step + 1])
+        memory.close()
+    memory = ReplayMemory.load("m")
+    memory.forget_last(3)
+    memory.close()
+    with open("m/memory.relive", "rb") as file:
+        assert steps_in(ReplayMemory.load(file)) == list(range(17))
+    assert len(sizes("m")) == 1
+
+
+def test_a_load_that_a_checkpoint_overtakes_opens_the_newer_one(small, monkeypatch):
+    memory = ReplayMemory(16, directory="m")
+    add(memory, range(16))
+    memory.checkpoint()
+    open_files = compact_saving._in_files
+
+    def overtaken(*arguments):
+        monkeypatch.setattr(compact_saving, "_in_files", open_files)
+        add(memory, range(16, 80))
+        memory.checkpoint()
+        return open_files(*arguments)
+
+    monkeypatch.setattr(compact_saving, "_in_files", overtaken)
+    assert steps_in(ReplayMemory.load("m")) == list(range(64, 80))
+
+
+@pytest.mark.parametrize(("size", "stored"), [(6, 0), (20, 4)])
+def test_a_full_disk_refuses_a_batch_or_says_how_much_it_took(small, monkeypatch, size, stored):
+    memory = ReplayMemory(99, directory="m")
+    add(memory, range(4))
+    memory._store.rows_at_once = 2
+    frames = np.array([noise(step) for step in range(4, 5 + size)])
+    monkeypatch.setattr(os, "pwrite", Mock(side_effect=OSError(errno.ENOSPC, "full")))
+    with pytest.raises(OSError, match=f"first {stored} steps" if stored else "try again.$"):
+        memory.add_batch(frames[:-1], np.arange(4, 4 + size), 1, frames[1:], rows="consecutive")
+    assert steps_in(memory) == list(range(4 + stored))
 
 
 def test_each_run_of_a_sweep_has_a_directory_of_its_own():

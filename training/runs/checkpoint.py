@@ -17,6 +17,7 @@ from ...configs import Config
 from ...configs.files import as_written
 from ...memory import ReplayMemory, inside
 from ...memory.atomic import replacing
+from ...memory.shelf import MissingFrames
 from ..errors import RunError
 from . import trees
 
@@ -55,7 +56,7 @@ def write(path: Path, config: Config, state: dict[str, Any], memory: ReplayMemor
         archive.writestr("tensors.safetensors", to_bytes(tensors))
         with archive.open("memory.relive", "w", force_zip64=True) as member:
             inside.save_for_a_run(memory, member)
-    inside.run_is_saved(memory)
+    inside.run_is_saved(memory, path)
 
 
 def read(path: Path) -> Checkpoint:
@@ -75,7 +76,15 @@ def read(path: Path) -> Checkpoint:
 def read_memory(path: Path, directory: str = "") -> ReplayMemory:
     """The memory in a checkpoint of any version. A resumed run gives its `memory_directory`."""
     with reading(path), zipfile.ZipFile(path) as archive, archive.open("memory.relive") as member:
-        return inside.load_for_a_run(member, "its memory", Path(directory) if directory else None)
+        try:
+            return inside.load_for_a_run(member, Path(directory) if directory else None, path)
+        except MissingFrames as error:
+            raise RunError(
+                f"{path} needs the frames in its run's memory_directory: {error} If the directory "
+                "has moved, resume with --memory-directory and its new place."
+            ) from None
+        except PermissionError as error:
+            raise RunError(f"{error} A run takes it as --memory-directory.") from None
 
 
 def _state_of_version_1(head: dict[str, Any], archive: zipfile.ZipFile) -> dict[str, Any]:

@@ -47,12 +47,14 @@ def new_folder(config: Config) -> Path:
     raise AssertionError
 
 
-def require_unused(folder: Path) -> None:
-    """A new run never writes over anything."""
+def require_unused(folder: Path, memory_directory: str = "") -> None:
+    """A new run never writes over anything. Its memory checks its own directory."""
+    if memory_directory and Path(memory_directory) == folder.resolve():
+        raise RunError(f"the memory needs a directory of its own, such as {folder / 'memory'}")
     if folder.exists() and not folder.is_dir():
         raise RunError(f"{folder} is a file. Give --out a folder.")
-    used = folder.exists() and any(p.name != LOCK and p.suffix != PARTIAL for p in folder.iterdir())
-    if used:
+    found = [path for path in folder.glob("*") if path.name != LOCK and path.suffix != PARTIAL]
+    if any(not Path(memory_directory).is_relative_to(path.resolve()) for path in found):
         hint = ", or continue its run with --resume" if (folder / CONFIG).exists() else ""
         raise RunError(f"{folder} is not empty. Choose another --out{hint}.")
 
