@@ -48,7 +48,7 @@ class RunConfig(Settings):
         0, "steps between checkpoints; 0 spends 1% of the time on them"
     )
     log_every: int = setting(
-        1_000, "steps between lines of loss, epsilon and mean maximum Q", 1, in_protocol=False
+        1_000, "steps between lines of loss, Q-values and other metrics", 1, in_protocol=False
     )
     log_info: tuple[str, ...] = incidental(
         (), "keys of an episode's last info, such as is_success, to log and to report"

@@ -47,7 +47,8 @@ def _draw(runs: list[Row], values: dict[str, dict[str, str]]) -> Picture:
         row = ys.index(y)
         column = xs.index(x)
         text = f"{number(means[row, column])}\n{len(seeds)} seed{'s' * (len(seeds) > 1)}"
-        ink = "black" if image.norm(means[row, column]) > 0.55 else "white"
+        _, green, _, _ = image.to_rgba(means[row, column])
+        ink = "black" if green > 0.6 else "white"
         axes.text(column, row, text, ha="center", va="center", color=ink, fontsize=8)
     axes.set_xticks(range(len(xs)), [_tick(x) for x in xs], fontsize=8)
     axes.set_yticks(range(len(ys)), [_tick(y) for y in ys], fontsize=8)

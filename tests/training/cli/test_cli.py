@@ -4,6 +4,7 @@ import pytest
 from helpers import QUICK, TESTS, flags, relive, summary
 from PIL import Image
 
+from relive.configs.schema import FIELDS
 from relive.training.envs.witness import same_bytes
 
 FAULTY = f"{TESTS}/envs.py:Faulty"
@@ -42,7 +43,11 @@ def test_bad_input_gets_one_message_and_leaves_nothing(capsys, arguments, messag
 
 
 def test_help_and_presets(capsys):
-    assert "--learning-starts N" in relive(capsys, "train", "--help")[1]
+    short = relive(capsys, "train", "--help")[1]
+    assert len(short.splitlines()) < 70 and "--help-all" in short
+    whole = " ".join(relive(capsys, "train", "--help-all")[1].split())
+    assert all(f"--{name.replace('_', '-')}" in whole for name in FIELDS)
+    assert whole.count("(default") >= len(FIELDS)
     assert "sb3-cartpole" in relive(capsys, "presets")[1]
     assert "[zoo-rainbow]" in relive(capsys, "presets", "rainbow")[1]
 
