@@ -41,20 +41,35 @@ class Noises(NamedTuple):
 
 
 class DQN:
-    """Acts on observations, and learns from the batches of a memory.
+    """A deep Q-network agent. It acts on observations, and learns from the batches of a memory.
 
     Args:
-        config: The network, the built-in rule and the optimizer. By default, plain DQN.
+        observation_space: The Gymnasium space of one env's observations.
+        action_space: That of its actions, which must be discrete.
+        config: The settings of the network, the built-in rule and the optimizer. By default, the
+            agent is plain DQN.
         seed: Seeds the first weights, the random actions and the noise.
+        device: Where the networks are, such as "cpu" or "cuda".
         network: Replaces the encoder that follows from the space. It is a torch module from
-            observations to features, or a function that makes one from the space. The dense layers
-            come on top of it. A module is trained in place.
-        rule: Replaces the built-in learning rule.
+            observations to features of shape (rows, features), or a function that makes one from
+            the space. The dense layers come on top of it. A module is trained in place.
+        rule: A `Rule` that replaces the built-in learning rule.
 
     Attributes:
-        online, target: The two networks. They are torch modules, and may be changed as any other.
+        online: The network that acts and learns. It is an ordinary torch module.
+        target: The target network.
         loss: The mean loss in the last call of `learn`.
         env_setup: How `train` prepared the env's observations, so that `evaluate` can do the same.
+
+    Examples:
+        >>> import gymnasium as gym
+        >>> env = gym.make("CartPole-v1")
+        >>> agent = DQN(env.observation_space, env.action_space, AgentConfig(double=True), seed=0)
+        >>> obs, info = env.reset(seed=0)
+        >>> agent.values(obs).shape
+        (2,)
+        >>> agent.act(obs, epsilon=0.1) in env.action_space
+        True
     """
 
     def __init__(
@@ -101,10 +116,14 @@ class DQN:
     # Learning
 
     def learn(self, batch: Batch, updates: int = 1) -> Tensor:
-        """Take a gradient step, and return each transition's error for `update_priorities`.
+        """Take a gradient step on a batch.
 
-        With several `updates`, each takes an equal part of the batch, in order. A recurrent agent
-        learns from the batches of `relive.memory.Sequences`.
+        Args:
+            batch: What `ReplayMemory.sample` returns or, for a recurrent agent, `Sequences.sample`.
+            updates: With several, each takes an equal part of the batch, in order.
+
+        Returns:
+            The error of each transition, in the shape of `batch.key`, for `update_priorities`.
         """
         transitions = self._inputs.transitions(batch, checks.count("updates", updates))
         rows = len(transitions.action) // updates
@@ -183,11 +202,19 @@ class DQN:
         rng: np.random.Generator | None = None,
         state: np.ndarray | None = None,
     ) -> Any:
-        """The action for one observation, or an array of them for a batch.
+        """Choose an action, at random with the chance `epsilon` and otherwise greedily.
 
-        Each is random with chance `epsilon`, and otherwise greedy. `mask` marks the legal actions,
-        unless the observation does. `noise` turns noisy layers on. `rng` replaces the agent's own.
-        A recurrent agent needs the `state` that `new_state` made, and moves it on in place.
+        Args:
+            obs: One observation, or a batch of shape (rows, ...).
+            epsilon: The chance of a random action.
+            mask: Bools of shape (actions,) or (rows, actions) that mark the legal actions, unless
+                the observation holds them.
+            noise: Whether noisy layers draw their noise.
+            rng: Replaces the agent's own random generator.
+            state: For a recurrent agent, what `new_state` made. It is updated in place.
+
+        Returns:
+            An action of the env's action space or, for a batch, an array of them.
         """
         rng = rng or self._rng
         obs, rows, is_batch = self._inputs.batch_of(obs)
@@ -206,13 +233,21 @@ class DQN:
         return self._actions.for_env(indices) if is_batch else self._actions.one_for_env(indices[0])
 
     def values(self, obs: Nest, *, state: np.ndarray | None = None) -> np.ndarray:
-        """The Q-value of every action, for one observation or a batch. `state` is not changed."""
+        """Return the Q-value of every action, with no noise and no mask.
+
+        Args:
+            obs: One observation, or a batch of shape (rows, ...).
+            state: For a recurrent agent, its state before `obs`. It is not changed.
+
+        Returns:
+            An array of shape (actions,) or (rows, actions).
+        """
         obs, rows, is_batch = self._inputs.batch_of(obs)
         values = self._values(obs, None, copy.copy(self._inputs.state_rows(state, rows)))
         return values if is_batch else values[0]
 
     def new_state(self, envs: int | None = None) -> np.ndarray:
-        """The state at an episode's start: zeros, for one env or with a row for each of `envs`.
+        """Return the state at an episode's start: zeros of shape (units,) or (envs, units).
 
         When an episode ends, set its env's row to 0. An agent that is not recurrent ignores it.
         """
@@ -251,9 +286,13 @@ class DQN:
         network: Encoder = None,
         rule: Rule | None = None,
     ) -> "DQN":
-        """Read a model file, or the one in a run's folder. No code in it is run.
+        """Read a saved agent. No code in the file is run.
 
-        An agent with your own `network` needs it again. It needs your `rule` only to learn more.
+        Args:
+            path: A model file, or a run's folder.
+            device: Where to put the networks.
+            network: Your own encoder, if the agent was trained with one.
+            rule: Your own rule, which is needed only to learn more.
         """
         model = model_file.read(path)
         if model.has_own_network and network is None:

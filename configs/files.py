@@ -16,10 +16,15 @@ PRESETS = {path.stem: path for path in sorted(Path(__file__).parent.glob("preset
 
 
 def load(source: str | os.PathLike[str] | None = None, **settings: Any) -> Config:
-    """The config of a preset or a TOML file, with `settings` on top.
+    """Return the `Config` of a preset or a TOML file.
 
-    >>> load("sb3-cartpole", steps=1e5).steps
-    100000
+    Args:
+        source: A preset's name, or the path of a file. With None, the config is plain DQN.
+        **settings: Any settings, which override those of `source`.
+
+    Examples:
+        >>> load("sb3-cartpole", steps=1e5).steps
+        100000
     """
     return build(source, (read(source) if source else {}) | users_settings(settings))
 

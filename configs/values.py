@@ -16,7 +16,14 @@ NONE = "<none>"
 
 
 class ConfigError(ValueError):
-    """A setting that is unknown, of the wrong type or impossible."""
+    """A setting is unknown, of the wrong type or impossible. The message names it.
+
+    Examples:
+        >>> from relive.configs import Config
+        >>> Config(capacity=0)
+        Traceback (most recent call last):
+        relive.configs.values.ConfigError: capacity must be at least 1...
+    """
 
 
 def setting(

@@ -7,6 +7,8 @@ SIZE = 8
 
 
 class Catch(gym.Env):
+    """The ball falls one row a step, and catching it pays 1."""
+
     def __init__(self):
         image, paddle = gym.spaces.Box(0, 1, (SIZE, SIZE, 1), bool), gym.spaces.Box(-1, 1, (1,))
         self.observation_space = gym.spaces.Dict(image=image, paddle=paddle)

@@ -40,6 +40,6 @@ def play(agent, env, seed):
 
 
 if __name__ == "__main__":
-    result = train(Recall, recurrent=True, steps=20_000)
+    result = train(Recall, recurrent=True, steps=20_000, epsilon_steps=10_000)
     right = sum(play(result.agent, Recall(), seed) for seed in range(20))
     print(f"It names {right:.0f} cues of 20.")

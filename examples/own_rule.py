@@ -10,6 +10,8 @@ from relive.training import train
 
 
 class HLGauss(Rule):
+    """Cross-entropy against a Gaussian around the target, spread over the atoms."""
+
     def __init__(self, smoothing=0.75):
         self.smoothing = smoothing  # The Gaussian's width, in gaps between atoms.
 

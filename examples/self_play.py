@@ -55,6 +55,8 @@ class TicTacToe(gym.Env):
 
 
 class RefreshOpponent(Callback):
+    """Gives the opponent the agent's weights every so many steps."""
+
     def __init__(self, opponent, every=2_000):
         self.opponent = opponent
         self.every = every

@@ -13,6 +13,8 @@ from relive.training import Callback, train
 
 
 class Track(Callback):
+    """Sends each line of metrics to MLflow, and keeps the same MLflow run on a resume."""
+
     def __init__(self):
         self.run_id = None
 

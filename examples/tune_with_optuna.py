@@ -9,6 +9,8 @@ from relive.training import Callback, train
 
 
 class Prune(Callback):
+    """Reports each validation to Optuna, and ends a trial that falls behind."""
+
     def __init__(self, trial):
         self.trial = trial
 

@@ -12,30 +12,47 @@ from .rows import NONE
 
 @dataclass(slots=True, eq=False, repr=False)
 class Batch:
-    """Transitions, one per row of every array. The caller owns the arrays.
+    """The transitions that a memory returns, one in each row of every array. You own the arrays.
 
     The learning target is `reward + discount * value(next_obs)`. A row spans a window of up to
     `n_step` steps: `obs`, `action` and `extras` belong to its first step, and `next_obs`,
-    `next_extras` and the two flags to its last.
+    `next_extras` and the two flags to its last. A batch can be indexed like an array.
+
+    Attributes:
+        obs: Observations of shape (rows, ...), or a dict or tuple of such arrays.
+        action: Actions of shape (rows, ...).
+        reward: The discounted sum over the window, as float32 of shape (rows,).
+        next_obs: The observations at the windows' ends, in the same form as `obs`.
+        discount: gamma to the power of the window's steps, or 0 if it ends in termination.
+        weight: Importance weights, of which the largest is 1. In a uniform memory, all are 1.
+        key: Integers that name the rows for `update_priorities`. Keys are never reused.
+        terminated: Whether the window ends its episode by the env's rules.
+        truncated: Whether the window ends at a time limit.
+        extras: Further columns by name.
+        next_extras: Further columns that describe `next_obs`.
+        mask: In a batch of sequences, which of the (rows, steps) are real. Otherwise None.
+
+    Examples:
+        >>> from relive.memory import ReplayMemory
+        >>> memory = ReplayMemory(100)
+        >>> memory.add(np.float32([0, 0]), 1, 0.5, np.float32([0, 1]))
+        >>> batch = memory.sample(32)
+        >>> Batch.join([batch[:8], batch[batch.reward > 0]])
+        Batch(40 transitions, obs=float32[2], action=int64[])
     """
 
     obs: Nest
     action: Nest
     reward: Any
-    """The discounted sum over the window."""
     next_obs: Nest
     discount: Any
-    """gamma ** steps in the window, or 0 if it ends in termination."""
     weight: Any
-    """Importance weights, the largest being 1. All 1 in a uniform memory."""
     key: Any
-    """Names each row for `update_priorities`. Keys are never reused."""
     terminated: Any
     truncated: Any
     extras: dict[str, Nest]
     next_extras: dict[str, Nest]
     mask: Any = None
-    """In a batch of sequences, which steps are real. Otherwise None."""
 
     def __len__(self) -> int:
         return len(self.key)

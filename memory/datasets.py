@@ -25,11 +25,24 @@ def _minari() -> Any:
 
 
 def save_minari(memory: ReplayMemory, dataset_id: str, env: Any, **details: Any) -> Any:
-    """Write the memory as a local Minari dataset, such as "cartpole/demos-v0", and return it.
+    """Write the memory as a local Minari dataset, and return that dataset.
 
-    `env` is the captured env, which gives the spaces and the spec for `recover_environment`.
-    `details`, such as `author`, go to Minari. An episode that the memory holds only a part
-    of is marked as truncated.
+    An episode that the memory holds only a part of is marked as truncated.
+
+    Args:
+        memory: The `ReplayMemory` to write.
+        dataset_id: The dataset's id, such as "cartpole/demos-v0".
+        env: The captured env, which gives the spaces and the spec for `recover_environment`.
+        **details: They go to Minari, such as `author`.
+
+    Examples:
+        >>> import gymnasium as gym
+        >>> from relive.wrappers import capture
+        >>> memory = ReplayMemory(100)
+        >>> env = capture(gym.make("CartPole-v1"), memory)
+        >>> _ = env.reset(seed=0), env.step(0)
+        >>> save_minari(memory, "cartpole/one-step-v0", env).total_steps
+        1
     """
     minari = _minari()
     if not len(memory):
@@ -112,10 +125,24 @@ def load_minari(
     info_keys: Sequence[str] = (),
     state_keys: Sequence[str] = (),
 ) -> ReplayMemory:
-    """Add a dataset's episodes to `memory`, and return it.
+    """Add the episodes of a Minari dataset to a memory, and return that memory.
 
-    `dataset` is a MinariDataset, a local one's id, or its folder. The keys are as in `capture`.
     The parts of an observation that are not arrays, such as text, are left out with a warning.
+
+    Args:
+        dataset: A `MinariDataset`, the id of a local one, or its folder.
+        memory: The `ReplayMemory` to fill.
+        info_keys: Entries of each step's `info` to keep, as for `capture`.
+        state_keys: Entries of `info` that describe a state, as for `capture`.
+
+    Examples:
+        >>> import gymnasium as gym
+        >>> from relive.wrappers import capture
+        >>> played = ReplayMemory(100)
+        >>> env = capture(gym.make("CartPole-v1"), played)
+        >>> _ = env.reset(seed=0), env.step(0), save_minari(played, "cartpole/demo-v0", env)
+        >>> len(load_minari("cartpole/demo-v0", ReplayMemory(100)))
+        1
     """
     stream = object()
     dataset = _open(dataset)

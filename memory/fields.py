@@ -23,9 +23,11 @@ class Leaf:
 
     @property
     def nbytes(self) -> int:
+        """The size of one step's array."""
         return math.prod(self.shape) * self.dtype.itemsize
 
     def check(self, value: Any, batch: Shape, exact_dtype: bool) -> np.ndarray:
+        """The value as an array, or an error if its shape or dtype does not fit."""
         array = value if type(value) is np.ndarray else checks.as_array(value, self.name)
         if array.shape != batch + self.shape:
             raise ValueError(
@@ -71,6 +73,7 @@ class Field:
         return [leaf.check(part, batch, self.exact_dtype) for leaf, part in pairs]
 
     def build(self, arrays: list[np.ndarray]) -> Nest:
+        """Put these leaves back into the field's dicts and tuples."""
         if self._is_leaf:
             return arrays[0]
         if self._is_flat:
@@ -78,6 +81,7 @@ class Field:
         return rebuild(self.template, arrays)
 
     def reshaped(self, change: Any) -> "Field":
+        """The same field, with `change` applied to the shape of each leaf."""
         template = map_leaves(lambda leaf: replace(leaf, shape=change(leaf.shape)), self.template)
         return Field(self.name, template, self.exact_dtype)
 
@@ -128,6 +132,7 @@ def _describe(nest: Nest) -> str:
 
 
 def to_json(template: Nest) -> Any:
+    """A template as plain data, for a file's header."""
     if isinstance(template, dict):
         return {"dict": [[key, to_json(part)] for key, part in template.items()]}
     if isinstance(template, tuple):
@@ -136,6 +141,7 @@ def to_json(template: Nest) -> Any:
 
 
 def from_json(data: Any, name: str) -> Nest:
+    """The inverse of `to_json`."""
     return template_of(_example(data), name)
 
 

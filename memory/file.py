@@ -20,7 +20,15 @@ CHUNK = 2**22
 
 
 class MemoryFileError(ValueError):
-    """A file that is not a memory, or is truncated, altered or from a newer release."""
+    """A file is not a saved memory, or is truncated, altered or from a newer release.
+
+    Examples:
+        >>> import io
+        >>> from relive.memory import ReplayMemory
+        >>> ReplayMemory.load(io.BytesIO(b"some text"))
+        Traceback (most recent call last):
+        relive.memory.file.MemoryFileError: the file is not a Relive memory. ...
+    """
 
 
 def _bytes_of(array: np.ndarray) -> memoryview:
@@ -55,6 +63,7 @@ class Reader:
         self._file, self._name, self._checksum = file, name, 0
 
     def header(self) -> Any:
+        """Read and check all that comes before the arrays."""
         magic = self._read_up_to(len(MAGIC))
         if not MAGIC.startswith(magic):
             raise MemoryFileError(
@@ -75,6 +84,7 @@ class Reader:
         return json.loads(text)
 
     def fill(self, array: np.ndarray) -> None:
+        """Read the next bytes into an array."""
         data = _bytes_of(array)
         for at in range(0, len(data), CHUNK):
             chunk = self._read(min(CHUNK, len(data) - at))
@@ -90,10 +100,12 @@ class Reader:
         return data
 
     def finish(self) -> None:
+        """Check the checksum of all that was read."""
         if self._read(CHECKSUM.size) != CHECKSUM.pack(self._checksum):
             raise self.altered("the checksum of its data is wrong")
 
     def altered(self, sign: str) -> MemoryFileError:
+        """The error for a file that shows this sign of damage."""
         return MemoryFileError(
             f"{self._name} was altered or damaged: {sign}. Restore it from another copy."
         )

@@ -17,20 +17,22 @@ class Hindsight:
     Observations must be dicts with an `achieved_goal` and a `desired_goal`. Nothing is stored
     twice, and the memory's own rows stay as they are.
 
-    >>> memory = ReplayMemory(10, seed=0)
-    >>> start, end = ({"achieved_goal": place, "desired_goal": 9} for place in (0, 1))
-    >>> memory.add(start, 0, -1.0, end)
-    >>> reward = lambda achieved, desired, info: (achieved == desired) - 1.0
-    >>> batch = Hindsight(memory, reward, share=1).sample(1)
-    >>> batch.obs["desired_goal"].tolist(), batch.reward.tolist(), batch.terminated.tolist()
-    ([1], [0.0], [True])
-
     Args:
+        memory: The `ReplayMemory` to sample.
         compute_reward: The env's function of (achieved goal, desired goal, info). It is given a
             batch if it takes one, and else one step at a time. `info` holds a step's extras.
         compute_terminated: The same for whether a goal ends the episode. Without it, reaching a
             goal does, until a sampled step has reached its own and gone on.
         share: The chance that a row gets a new goal. 0.8 is the paper's four for each real one.
+
+    Examples:
+        >>> memory = ReplayMemory(10, seed=0)
+        >>> start, end = ({"achieved_goal": place, "desired_goal": 9} for place in (0, 1))
+        >>> memory.add(start, 0, -1.0, end)
+        >>> reward = lambda achieved, desired, info: (achieved == desired) - 1.0
+        >>> batch = Hindsight(memory, reward, share=1).sample(1)
+        >>> batch.obs["desired_goal"].tolist(), batch.reward.tolist(), batch.terminated.tolist()
+        ([1], [0.0], [True])
     """
 
     def __init__(
@@ -46,7 +48,7 @@ class Hindsight:
         self._goals = Goals(compute_reward, compute_terminated)
 
     def sample(self, n: int, *, beta: float | None = None) -> Batch:
-        """As `memory.sample`. Give the batch's keys to `memory.update_priorities` as usual."""
+        """Draw `n` relabelled transitions. Give their keys to `memory.update_priorities`."""
         return sample_relabelled(
             contents_of(self.memory), self.memory, self._goals, self.share, n, beta
         )

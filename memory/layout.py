@@ -24,10 +24,12 @@ class Cut:
 
     @property
     def frames(self) -> int:
+        """How many frames the leaf is cut into."""
         return 1 if self.axis is None else self.leaf.shape[self.axis]
 
     @property
     def frame_bytes(self) -> int:
+        """The size of each."""
         return self.leaf.nbytes // self.frames
 
     def view(self, table: np.ndarray) -> np.ndarray:
@@ -76,6 +78,8 @@ class Layout:
         return cls(templates, [stack_axis(now[first], then[first]) for now, then in pairs])
 
     def with_stacks_of(self, depth: int) -> "Layout":
+        """This layout, for observations that are known to be stacks of `depth` frames."""
+
         def is_stack(leaf: Leaf) -> bool:
             return leaf.shape[:1] == (depth,) and leaf.nbytes > ID_BYTES * depth
 
@@ -85,6 +89,7 @@ class Layout:
     def payload_arrays(
         self, action: Nest, extras: Nest, next_extras: Nest, batch: Shape
     ) -> list[np.ndarray]:
+        """The checked leaves of all that a step holds beside its observations."""
         arrays = self.action.arrays(action, batch)
         if extras or next_extras or len(arrays) < len(self.payload):
             arrays += self.extras.arrays(extras, batch)
@@ -92,17 +97,21 @@ class Layout:
         return arrays
 
     def obs_views(self, table: np.ndarray) -> list[np.ndarray]:
+        """A table of bytes, seen as the leaves of observations."""
         return _views(table, self.cuts)
 
     def payload_views(self, table: np.ndarray) -> list[np.ndarray]:
+        """A table of bytes, seen as the leaves of actions and extras."""
         return _views(table, [Cut(leaf, None) for leaf in self.payload])
 
     def to_json(self) -> dict[str, Any]:
+        """The layout as plain data, for a file's header."""
         fields = {name: to_json(getattr(self, name).template) for name in FIELD_NAMES}
         return fields | {"axes": [cut.axis for cut in self.cuts]}
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Layout":
+        """The inverse of `to_json`."""
         layout = cls([from_json(data[name], name) for name in FIELD_NAMES], data["axes"])
         for cut in layout.cuts:
             if cut.axis is not None:

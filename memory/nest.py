@@ -21,6 +21,7 @@ def map_leaves(function: Callable[..., Any], nest: Nest, *others: Nest) -> Nest:
 
 
 def leaves(nest: Nest) -> list[Any]:
+    """The arrays in a nest, in order."""
     found: list[Any] = []
     map_leaves(found.append, nest)
     return found
@@ -33,4 +34,5 @@ def rebuild(template: Nest, values: Iterable[Any]) -> Nest:
 
 
 def take(nest: Nest, index: Any) -> Nest:
+    """The same nest, with each array indexed."""
     return map_leaves(lambda leaf: leaf[index], nest)

@@ -19,7 +19,20 @@ LARGEST_ERROR = 1e250  # Leaves room to add up a full memory of them.
 
 @dataclass(frozen=True)
 class Prioritized:
-    """Draw a row in proportion to `(|error| + eps) ** alpha`; `beta` sets the weights' strength."""
+    """The settings of prioritized experience replay (Schaul et al. 2016).
+
+    A row is drawn in proportion to `(abs(error) + eps) ** alpha`.
+
+    Attributes:
+        alpha: How much the errors matter, from 0 for uniform sampling to 1.
+        beta: How much of the resulting bias the importance weights undo, from 0 to 1.
+        eps: Keeps a row with no error from never being drawn again.
+
+    Examples:
+        >>> from relive.memory import ReplayMemory
+        >>> ReplayMemory(1_000, prioritized=Prioritized(alpha=0.5)).prioritized
+        Prioritized(alpha=0.5, beta=0.4, eps=1e-06)
+    """
 
     alpha: float = 0.6
     beta: float = 0.4

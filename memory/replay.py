@@ -25,29 +25,34 @@ PLAIN_FLAGS = (bool, np.bool_)
 
 
 class ReplayMemory:
-    """The last `capacity` transitions, given back byte for byte.
+    """A replay buffer that holds the last `capacity` transitions, and returns them byte for byte.
 
-    >>> memory = ReplayMemory(100, n_step=2, gamma=0.5)
-    >>> memory.add(0, None, 1.0, 1)
-    >>> memory.add(1, None, 4.0, 2, terminated=True)
-    >>> rows = memory.transitions()
-    >>> rows.reward.tolist(), rows.next_obs.tolist(), rows.discount.tolist()
-    ([3.0, 4.0], [2, 2], [0.0, 0.0])
+    Fill it with `relive.wrappers.capture` or with `add`, and read it with `sample`.
 
     Args:
         capacity: How many transitions to hold. The oldest make way for new ones.
-        n_step: How many steps a sampled transition spans, where its episode has that many.
-        gamma: The discount of a step.
-        prioritized: True or a `Prioritized` to draw rows by their error.
-        seed: Seeds the memory's own generator. With None, a copy in another process draws
+        n_step: How many steps a sampled transition spans, if its episode has that many.
+        gamma: The discount factor.
+        prioritized: True or a `Prioritized` turns on prioritized experience replay.
+        seed: Seeds the memory's own random generator. With None, a copy in another process draws
             other batches.
         frame_stack: If given, `add` takes single frames and stores stacks of this many.
-        padding: What fills an episode's first stacks: "reset" repeats its first frame, or "zero".
-        compress: Store frames as changes to earlier ones where that pays. Always lossless.
-        compact: Also pack all but the newest frames with zstd. Atari then takes about a quarter of
-            the RAM, and sampling takes a few times as long.
+        padding: What fills an episode's first stacks: "reset" repeats its first frame, and "zero"
+            uses zeros.
+        compress: Store a frame as its changes from an earlier one where that saves room. It is
+            always lossless.
+        compact: Also pack all but the newest frames with zstd. That takes less RAM, and makes
+            sampling slower.
         directory: Keep the packed frames in files there, so that the memory can outgrow the RAM.
             It implies `compact`. See `checkpoint`.
+
+    Examples:
+        >>> memory = ReplayMemory(100, n_step=2, gamma=0.5)
+        >>> memory.add(obs=0, action=None, reward=1.0, next_obs=1)
+        >>> memory.add(obs=1, action=None, reward=4.0, next_obs=2, terminated=True)
+        >>> rows = memory.transitions()
+        >>> rows.reward.tolist(), rows.next_obs.tolist(), rows.discount.tolist()
+        ([3.0, 4.0], [2, 2], [0.0, 0.0])
     """
 
     def __init__(
@@ -146,13 +151,24 @@ class ReplayMemory:
         stacked: bool = False,
         priority: Any = None,
     ) -> None:
-        """Remember one step. Its arrays are copied, and a step that is refused changes nothing.
+        """Store one step. Its arrays are copied, and a step that is refused changes nothing.
 
-        It continues the episode of `stream`, unless that has ended or `obs` is not its last
-        `next_obs`. `extras` are further columns, and `next_extras` those that describe
-        `next_obs`. With `stacked`, a memory that has a `frame_stack` is given whole stacks.
-        `priority` is the step's error, as `update_priorities` takes it. By default the step gets
-        the largest priority so far.
+        The first step fixes the shape and dtype of every array.
+
+        Args:
+            obs: An array, a number or a tensor, or a dict or tuple of them.
+            action: Any such value, or None.
+            reward: A number.
+            next_obs: The observation that followed, in the same form as `obs`.
+            terminated: Whether the episode ended by the env's rules.
+            truncated: Whether it was cut off, as by a time limit.
+            stream: Names the env that took the step. The step continues that stream's episode,
+                unless the episode has ended or `obs` is not its last `next_obs`.
+            extras: Further columns by name, such as a log-probability.
+            next_extras: Further columns that describe `next_obs`, such as its action mask.
+            stacked: Whether a memory that has a `frame_stack` is given whole stacks.
+            priority: The step's error, as `update_priorities` takes it. By default the step gets
+                the largest priority so far.
         """
         if type(reward) not in PLAIN_NUMBERS or not abs(reward) <= checks.MAX_REWARD:
             reward = checks.rewards(reward, ())
@@ -180,10 +196,23 @@ class ReplayMemory:
         stacked: bool = False,
         priority: Any = None,
     ) -> None:
-        """Remember several steps, one per row of every array. If any is refused, all are.
+        """Store several steps. If any is refused, all are.
 
-        With `rows="consecutive"` they follow one another in `stream` (0 by default). With
-        `rows="parallel"` each belongs to another env: `stream` is a list, by default 0, 1, 2...
+        The arguments are those of `add`, each with a leading axis of shape (steps,). One reward,
+        flag or priority may stand for all the steps.
+
+        Args:
+            rows: "consecutive" if the steps follow one another in one env, or "parallel" if each
+                comes from another env.
+            stream: For consecutive rows, their stream, by default 0. For parallel rows, a list with
+                the stream of each, by default 0, 1, 2 and so on.
+
+        Examples:
+            >>> memory = ReplayMemory(100)
+            >>> frames = np.zeros((11, 84, 84), np.uint8)
+            >>> memory.add_batch(frames[:-1], np.ones(10), 0.0, frames[1:], rows="consecutive")
+            >>> len(memory)
+            10
         """
         batch = (obs if type(obs) is np.ndarray else _first_leaf(obs)).shape[:1]
         if not batch:
@@ -216,11 +245,24 @@ class ReplayMemory:
     def sample(
         self, n: int, *, replace: bool = True, beta: float | None = None, skip_newest: int = 0
     ) -> Batch:
-        """Draw `n` transitions. `beta` overrides that of `Prioritized`, to anneal it.
+        """Draw a batch of transitions, uniformly or by priority.
 
-        With `replace=False` no row comes twice, and a prioritized memory's weights undo each
-        row's chance to be in the batch at all: a batch of the whole memory has weights of 1.
-        `skip_newest` leaves that many of the newest rows out, as long as any other is left.
+        Args:
+            n: The batch size.
+            replace: With False, no row comes twice. A prioritized memory's weights then undo each
+                row's chance to be in the batch, so a batch of the whole memory has weights of 1.
+            beta: Overrides the `beta` of `Prioritized`, so that you can anneal it.
+            skip_newest: Leave out this many of the newest rows, as long as any other is left.
+
+        Returns:
+            A `Batch` whose arrays have the shape (n, ...).
+
+        Examples:
+            >>> memory = ReplayMemory(100)
+            >>> memory.add(np.zeros(4), 1, 0.5, np.ones(4))
+            >>> batch = memory.sample(32)
+            >>> batch.obs.shape, batch.reward.shape
+            ((32, 4), (32,))
         """
         if skip_newest and not replace:
             raise ValueError("skip_newest needs replace=True")
@@ -229,10 +271,17 @@ class ReplayMemory:
     def sample_sequences(
         self, n: int, length: int, *, replace: bool = True, beta: float | None = None
     ) -> Batch:
-        """Draw `n` runs of `length` single steps, as arrays of shape (n, length, ...).
+        """Draw sequences of single steps, each starting at a row that `sample` would draw.
 
-        A run starts where `sample` would, and stops with its episode. After that `mask` is
-        False, `key` is -1 and all else is zero.
+        Args:
+            n: The number of sequences.
+            length: The most steps in each. A sequence stops with its episode.
+            replace: As for `sample`.
+            beta: As for `sample`.
+
+        Returns:
+            A `Batch` whose arrays have the shape (n, length, ...). After a sequence's end, `mask`
+                is False, `key` is -1 and everything else is zero.
         """
         length = checks.count("length", length, 1, checks.MAX_WINDOW)
         steps, mask = self._contents.sample_sequences(n, length, replace, beta, self.gamma)
@@ -241,25 +290,41 @@ class ReplayMemory:
     def transitions(
         self, start: int | None = None, stop: int | None = None, *, n_step: int | None = None
     ) -> Batch:
-        """The stored transitions, oldest first. `start` and `stop` work as in a slice."""
+        """Return the stored transitions in order, oldest first.
+
+        Args:
+            start: The first row, as in a slice.
+            stop: The row after the last, as in a slice.
+            n_step: Overrides the memory's own. With 1, each row is a step as it was added.
+        """
         n_step = self.n_step if n_step is None else n_step
         n_step = checks.count("n_step", n_step, 1, checks.MAX_WINDOW)
         return self._contents.transitions(slice(start, stop), n_step, self.gamma)
 
     def held_out_states(self, n: int) -> Nest:
-        """The same `n` observations on every call, even after the memory has overwritten them.
+        """Return the same `n` states on every call, even after the buffer has overwritten them.
 
-        The first call draws them. Asking for more later keeps the first ones. Their rows can
-        still be sampled.
+        The first call draws them, with the shape (n, ...). Asking for more later keeps the first
+        ones. Their rows can still be sampled.
         """
         return self._contents.held_out_states(checks.count("n", n))
 
     # Priorities
 
     def update_priorities(self, keys: Any, errors: Any) -> None:
-        """Set the priorities of `batch.key` from their errors, or from one error for all.
+        """Set the priorities of sampled rows. A uniform memory does nothing.
 
-        Keys of rows that have since been replaced are skipped. A uniform memory does nothing.
+        Args:
+            keys: The `key` of a batch, of shape (rows,). Rows that have since been overwritten are
+                skipped.
+            errors: Their TD errors, as an array or a tensor of the same shape, or one for all.
+
+        Examples:
+            >>> memory = ReplayMemory(100, prioritized=Prioritized(alpha=1))
+            >>> memory.add_batch(np.arange(2), None, 0.0, np.arange(1, 3), rows="consecutive")
+            >>> memory.update_priorities(memory.transitions().key, [1.0, -3.0])
+            >>> memory.probabilities().round(2).tolist()
+            [0.25, 0.75]
         """
         if not self._contents.priorities:
             return
@@ -273,7 +338,7 @@ class ReplayMemory:
         self._contents.update_priorities(keys.flatten(), errors.astype(float).ravel())
 
     def probabilities(self) -> np.ndarray:
-        """The chance of each row in one draw, oldest first."""
+        """Return the chance of each row in one draw, oldest first, with the shape (rows,)."""
         shares = self._contents.shares()
         return shares / shares.sum()
 
@@ -291,6 +356,13 @@ class ReplayMemory:
 
         Only the rows and frames that are new are written, and the priorities. A kill at any moment
         leaves the directory at its last checkpoint.
+
+        Examples:
+            >>> memory = ReplayMemory(100, directory="frames")
+            >>> memory.add(0, None, 1.0, 1)
+            >>> memory.checkpoint()
+            >>> len(ReplayMemory.load("frames"))
+            1
         """
         checkpoints.checkpoint(self._contents, self._settings, "")
 
@@ -305,7 +377,7 @@ class ReplayMemory:
         """Read what `save` wrote, or open a memory's directory at its last checkpoint.
 
         New steps never continue a saved episode. Any number of processes may open a directory.
-        The first that adds to it becomes its one writer.
+        The first that changes its rows or calls `checkpoint` becomes its one writer.
         """
         if not isinstance(path, str | os.PathLike):
             return cls._read(path, str(getattr(path, "name", "the file")), whole=False)

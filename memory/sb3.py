@@ -15,9 +15,20 @@ from .replay import ReplayMemory
 
 
 class ReliveBuffer(ReplayBuffer):
-    """For n-step returns, pass `replay_buffer_kwargs={"n_steps": 3, "gamma": the model's}`.
+    """A replay buffer for Stable-Baselines3's DQN and SAC that keeps its data in a `ReplayMemory`.
 
-    Stable-Baselines3 hands its own `n_steps` to no buffer class but its own.
+    The model passes all the arguments but the last two, which go in `replay_buffer_kwargs`.
+
+    Args:
+        n_steps: The steps in an n-step return. Stable-Baselines3 hands its own `n_steps` to no
+            buffer class but its own.
+        gamma: The model's discount factor, which `n_steps` needs.
+
+    Examples:
+        >>> import stable_baselines3 as sb3
+        >>> model = sb3.DQN("MlpPolicy", "CartPole-v1", replay_buffer_class=ReliveBuffer)
+        >>> len(model.learn(8).replay_buffer.memory)
+        8
     """
 
     def __init__(

@@ -18,21 +18,23 @@ LARGEST_SHARE = 0.9  # Of a sequence's priority. The rest follows its mean error
 
 
 class Sequences:
-    """Samples runs of consecutive transitions, with the steps that led up to them.
-
-    >>> memory = ReplayMemory(10, seed=0)
-    >>> for step in range(3):
-    ...     memory.add(step, 0, 1.0, step + 1)
-    >>> batch = Sequences(memory, length=1, burn_in=1).sample(1)
-    >>> batch.obs.tolist(), batch.weight.tolist()
-    ([[0, 1]], [[0.0, 1.0]])
+    """Samples sequences of transitions for a recurrent agent, with the steps that led up to them.
 
     A row is drawn as `memory.sample` would, and then falls at a random place in its sequence. So
     sequences are cut differently each time, and an episode's first steps are learned too.
 
     Args:
+        memory: The `ReplayMemory` to sample.
         length: The most steps of a sequence that are learned from. It never leaves its episode.
         burn_in: The most steps before those, on which the agent only warms up its state.
+
+    Examples:
+        >>> memory = ReplayMemory(10, seed=0)
+        >>> for step in range(3):
+        ...     memory.add(step, 0, 1.0, step + 1)
+        >>> batch = Sequences(memory, length=1, burn_in=1).sample(1)
+        >>> batch.obs.tolist(), batch.weight.tolist()
+        ([[0, 1]], [[0.0, 1.0]])
     """
 
     def __init__(self, memory: ReplayMemory, length: int, burn_in: int = 0) -> None:

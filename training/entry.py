@@ -52,7 +52,14 @@ def train(
         eval_env: The env to validate and score on, if it is not `env`.
         resume: If `out` already holds this run, continue it.
         quiet: Print nothing but warnings.
-        overrides: Any setting of `Config`, such as `steps=50_000` or `prioritized=True`.
+        **overrides: Any setting of `Config`, such as `steps=50_000` or `prioritized=True`.
+
+    Returns:
+        A `Result` with the agent, the memory, the run's figures and its folder.
+
+    Examples:
+        >>> train("CartPole-v1", steps=2_000, out="runs/short", quiet=True)
+        Result(env='CartPole-v1', steps=2000, score=..., folder='runs/short')
     """
     importing.refuse_while_importing()
     given, names = _objects_and_names(env, eval_env, network, rule, callbacks)

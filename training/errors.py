@@ -12,7 +12,14 @@ _OURS = tuple(
 
 
 class RunError(RuntimeError):
-    """A run cannot start or go on. The message names the cause and the fix."""
+    """A run cannot start or go on. The message names the cause and the fix.
+
+    Examples:
+        >>> from relive.training import train
+        >>> train(resume=True)
+        Traceback (most recent call last):
+        relive.training.errors.RunError: resume=True needs out, the folder of the run
+    """
 
 
 class Locked(RunError):

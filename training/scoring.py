@@ -30,10 +30,18 @@ def evaluate(
     The env is stacked, wrapped and normalised as the agent's was in training.
 
     Args:
+        agent: A `DQN`, such as `result.agent` or `DQN.load(folder)`.
         env: An id, a function that makes one env, or an env, which is left open.
+        episodes: How many to play.
         seed: Decides the episodes. With a run's own settings, they are its final evaluation's.
         epsilon: The chance of a random action.
-        settings: Any setting of the env or of the score, such as `env_kwargs` or `eval_max_steps`.
+        **settings: Any setting of the env or the score, such as `env_kwargs` or `eval_max_steps`.
+
+    Examples:
+        >>> env = gym.make("CartPole-v1")
+        >>> untrained = DQN(env.observation_space, env.action_space, seed=0)
+        >>> len(evaluate(untrained, env, episodes=3))
+        3
     """
     if not isinstance(agent, DQN):
         raise TypeError(

@@ -30,12 +30,32 @@ def atari(
     max_episode_steps: int = 27_000,
     threads: int = 0,
 ) -> Any:
-    """A vector env of 84x84 grey stacks, each frame the maximum of the last two skipped.
+    """Make a vector env of an Atari game, with the standard preprocessing.
 
-    `game` is "ALE/Pong-v5", "PongNoFrameskip-v4" or "pong": it names the game and nothing else.
-    The env always returns whole games with raw rewards. `life_loss_terminal` and `clip_rewards`
-    change only what is stored in `memory`. With `threads=0`, each env gets one if there are cores.
-    `fire_on_reset` presses FIRE as a game starts, and not after a lost life.
+    Each frame is the maximum of the last two that were skipped, in grey and 84 by 84. The env
+    always returns whole games with raw rewards.
+
+    Args:
+        game: "ALE/Pong-v5", "PongNoFrameskip-v4" or "pong". It names the game and nothing else.
+        memory: The `ReplayMemory` to fill, if any.
+        num_envs: Copies of the game that step together.
+        sticky_actions: The chance that a frame repeats the previous action.
+        noop_max: A game starts with fewer no-op frames than this.
+        fire_on_reset: Press FIRE as a game starts. It is not pressed after a lost life.
+        life_loss_terminal: In `memory`, end the episode at each lost life.
+        clip_rewards: In `memory`, clip rewards to the range from -1 to 1.
+        frame_stack: Frames in an observation.
+        frame_skip: Frames for which an action is held.
+        max_episode_steps: Truncate a game after this many steps.
+        threads: Threads for the emulator. With 0, each copy gets one if there are enough cores.
+
+    Returns:
+        A vector env whose observations are uint8 of shape (num_envs, frame_stack, 84, 84).
+
+    Examples:
+        >>> env = atari("ALE/Pong-v5", ReplayMemory(1_000), num_envs=2)
+        >>> env.reset(seed=0)[0].shape
+        (2, 4, 84, 84)
     """
     from .serving import ServingAtariEnv  # Only Atari users wait for ale-py's import.
 

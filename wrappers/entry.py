@@ -24,14 +24,9 @@ def capture(
 ) -> Any:
     """Wrap an Env or a VectorEnv so that each of its real steps is remembered in `memory`.
 
-    >>> memory = ReplayMemory(1000)
-    >>> env = capture(gym.make("CartPole-v1"), memory, frame_stack=4)
-    >>> obs, info = env.reset(seed=0)
-    >>> obs, reward, terminated, truncated, info = env.step(0)
-    >>> len(memory), obs.shape
-    (1, (4, 4))
-
     Args:
+        env: A Gymnasium env with all its other wrappers. A vector env may have any autoreset mode.
+        memory: The `ReplayMemory` to fill. Several envs may share one.
         frame_stack: Return and store the last so many observations, oldest first, on a new
             leading axis. By default, the `frame_stack` and `padding` of the memory.
         padding: What fills an episode's first stacks: "reset" repeats its first observation, and
@@ -41,6 +36,18 @@ def capture(
             value the dtype of its first env, so return 0.0 and not 0 where fractions follow.
         state_keys: Entries of `info` that describe a state, such as an action mask. They are kept
             in `batch.extras` for `obs`, and in `batch.next_extras` for `next_obs`.
+
+    Returns:
+        The wrapped env. Its `step(action, extras={...})` also stores columns of your own, and
+            setting its `recording` to False lets it play without storing.
+
+    Examples:
+        >>> memory = ReplayMemory(1000)
+        >>> env = capture(gym.make("CartPole-v1"), memory, frame_stack=2)
+        >>> obs, info = env.reset(seed=0)
+        >>> obs, reward, terminated, truncated, info = env.step(0)
+        >>> len(memory), obs.shape
+        (1, (2, 4))
     """
     depth, padding = stacking_for(memory, frame_stack, padding)
     recording = Recording(hook, info_keys, state_keys)

@@ -13,9 +13,22 @@ Info = dict[str, Any]
 
 
 class Step(NamedTuple):
-    """What a hook is given and returns. For a vector env, each value has an entry per env.
+    """What the `hook` of `capture` is given and returns.
 
-    A hook that clips rewards: `lambda step: step._replace(reward=np.sign(step.reward))`.
+    For a vector env, each value has the shape (envs,).
+
+    Attributes:
+        reward: The reward to store.
+        terminated: Whether to store the step as its episode's end by the env's rules.
+        truncated: Whether to store it as cut off.
+        info: The step's `info`.
+        previous_info: The `info` that came with the observation that was acted on.
+
+    Examples:
+        >>> def clip(step):
+        ...     return step._replace(reward=max(-1, min(step.reward, 1)))
+        >>> clip(Step(5.0, False, False, {}, {})).reward
+        1
     """
 
     reward: Any
@@ -23,7 +36,6 @@ class Step(NamedTuple):
     truncated: Any
     info: Info
     previous_info: Info
-    """The `info` that came with the observation that was acted on."""
 
 
 Hook = Callable[[Step], Step]

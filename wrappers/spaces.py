@@ -27,6 +27,7 @@ def map_space(function: Callable[[Any, str], Any], space: Space, name: str) -> N
 
 
 def bounds(space: Any) -> tuple[Any, Any]:
+    """The lowest and the highest values of a space that holds arrays."""
     if isinstance(space, spaces.Box):
         return space.low, space.high
     if isinstance(space, spaces.MultiBinary):

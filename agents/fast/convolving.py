@@ -38,6 +38,8 @@ class Plan(NamedTuple):
 
 
 class Images(NamedTuple):
+    """A batch of images, and where each differs from a base image."""
+
     values: Array  # A row of bytes for each image, whether they hold pixels or floats.
     differs: Array  # (image, row, column): whether that pixel differs from the base's.
 
@@ -49,6 +51,7 @@ def _bounds(part: int, parts: int, images: Images) -> tuple[int, int]:
 
 @vectorized
 def clear(array: Array) -> None:
+    """Set every element to zero."""
     for i in range(len(array)):
         array[i] = 0
 
@@ -221,9 +224,11 @@ _forward_in_parts, _backward_in_parts = in_parts(_forward), in_parts(_backward)
 
 @long_kernel
 def forward(openmp: int, threads: int, parts: int, *arguments: Any) -> None:
+    """Run the forward pass in `parts`, on that many of OpenMP's `threads`."""
     _forward_in_parts(openmp, threads, parts, arguments)
 
 
 @long_kernel
 def backward(openmp: int, threads: int, parts: int, *arguments: Any) -> None:
+    """The same for the backward pass."""
     _backward_in_parts(openmp, threads, parts, arguments)

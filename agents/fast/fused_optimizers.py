@@ -18,6 +18,7 @@ F32 = np.float32
 def adam(
     state: Any, gradient: np.ndarray, scale: Any, rate: float, eps: float, step: float
 ) -> None:
+    """Take one step of Adam, in place, on the gradient times `scale`."""
     weights, means, squares = state
     size, correction = F32(rate / (1 - 0.9**step)), F32(1 / np.sqrt(1 - 0.999**step))
     for i in range(len(gradient)):
@@ -33,6 +34,7 @@ def rmsprop(
     state: Any, gradient: np.ndarray, scale: Any,
     rate: float, decay: float, eps: float, eps_inside_root: bool,
 ) -> None:  # fmt: skip
+    """Take one step of centred RMSprop, in place, on the gradient times `scale`."""
     weights, means, squares = state
     inside, outside = F32(eps * eps_inside_root), F32(eps * (not eps_inside_root))
     for i in range(len(weights)):

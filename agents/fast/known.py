@@ -24,7 +24,7 @@ AGENTS = Path(__file__).parents[1]
 # The CRC-32 of each file that compiled code repeats. Edit one, and your edit is what runs. To
 # bring the fast paths back, make them match it; tests/agents/fast then names the new figure.
 PROVED_SOURCES = {
-    "dqn.py": 0x456EDB45,
+    "dqn.py": 0x820AC77F,
     "networks/dense.py": 0xB320D198,
     "networks/encoders.py": 0x2FBC7CBC,
     "networks/images.py": 0xB7558F3F,

@@ -62,6 +62,7 @@ def listed_product(c: Any, start: Any, a: Any, b: Any, rows: int, depth: int, fl
 
 @vectorized
 def address(array: np.ndarray) -> Any:
+    """Where the array's data begins."""
     return np.int64(array.ctypes.data)
 
 

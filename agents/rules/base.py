@@ -11,15 +11,16 @@ from .q_function import QFunction
 class Rule(nn.Module):
     """A learning rule. Subclass it, write `loss`, and give an instance to `DQN` or `train`.
 
-    >>> class Squared(Rule):
-    ...     def loss(self, online, target, batch):
-    ...         chosen = online(batch.obs).gather(1, batch.action[:, None])[:, 0]
-    ...         goal = batch.reward + batch.discount * target(batch.next_obs).amax(1)
-    ...         return (goal - chosen) ** 2, goal - chosen
-
     A rule is a torch module that needs no call of `super().__init__()`. Its parameters are trained
     with the network's. A checkpoint holds them and whatever `state_dict` returns, which by default
     includes the rule's buffers.
+
+    Examples:
+        >>> class Squared(Rule):
+        ...     def loss(self, online, target, batch):
+        ...         chosen = online(batch.obs).gather(1, batch.action[:, None])[:, 0]
+        ...         goal = batch.reward + batch.discount * target(batch.next_obs).amax(1)
+        ...         return (goal - chosen) ** 2, goal - chosen
     """
 
     def __new__(cls, *arguments: Any, **options: Any) -> Self:

@@ -10,13 +10,14 @@ from ..run import Run
 class Callback:
     """Watches or steers a run. Subclass it, override any hooks, and give an instance to `train`.
 
-    >>> class Lengths(Callback):
-    ...     def on_episode(self, run, episode):
-    ...         run.log({"thousands_of_steps": episode.length / 1000})
-
     Hooks are called between steps, so the agent and the memory are never half changed. What they
     draw at random from the agent, the memory or torch leaves the run's own draws as they were. If a
     hook raises, the run saves a checkpoint and `train` raises the same exception.
+
+    Examples:
+        >>> class Lengths(Callback):
+        ...     def on_episode(self, run, episode):
+        ...         run.log({"thousands_of_steps": episode.length / 1000})
     """
 
     def on_start(self, run: Run) -> None:
