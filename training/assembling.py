@@ -103,6 +103,8 @@ def start(run: Run) -> None:
         run.config = dataclasses.replace(config, network=naming.name_of_network(encoder.module))
     if config.init_from:
         _initialize_from(run, config.init_from)
+    elif config.preload:
+        env_setup.match_preloaded_data(run)
     run.player.start()
     if config.preload:
         preload(run.source.memories[-1], run.player.env, config)

@@ -1,15 +1,18 @@
 """What an agent remembers of how its env was prepared, and preparing another env in that way."""
 
 import re
+import warnings
+from pathlib import Path
 from typing import Any
 
-from ..agents import DQN
+from ..agents import DQN, model_file
 from ..configs import Config
 from ..configs.files import as_written
 from .envs.building import ATARI_SETTINGS
 from .envs.recipe import Recipe
-from .errors import RunError
+from .errors import EnvError, RunError
 from .run import Run
+from .runs import folder
 
 SETTINGS = ("wrappers", "max_episode_steps", "eval_max_steps", "eval_always_cut")
 GYMNASIUMS_OWN = re.compile(r"gymnasium\.wrappers:\w+")
@@ -21,12 +24,46 @@ class OwnSetup(dict):
 
 def record(run: Run) -> None:
     """Bring the agent's `env_setup` up to date."""
+    if not (run.config.env or run.config.wrappers) and (logged := of_preloaded_run(run.config)):
+        run.agent.env_setup = logged  # With no env of its own, it suits the env of its data.
+        return
     written = as_written(run.config)
     names = (*SETTINGS, *ATARI_SETTINGS) if run.player.is_atari else SETTINGS
     run.agent.env_setup = OwnSetup(
         settings={name: written[name] for name in names},
         statistics=run.player.statistics.current(),
     )
+
+
+def of_preloaded_run(config: Config) -> dict[str, Any]:
+    """The setup in which the preloaded data was collected. Only a run's folder records it."""
+    has_model = config.preload and Path(config.preload, folder.MODEL).is_file()
+    return model_file.read(config.preload).env_setup if has_model else {}
+
+
+def match_preloaded_data(run: Run) -> None:
+    """Have the env normalise its observations as the preloaded ones were."""
+    config = run.config
+    if not (config.env or config.wrappers):
+        return
+    setup = of_preloaded_run(config)
+    if "statistics" in setup:
+        try:
+            run.player.statistics.adopt(setup["statistics"])
+        except EnvError:
+            raise RunError(
+                f"this env and that of {config.preload} do not have the same NormalizeObservation "
+                "wrappers, so the data does not look like the env. Give both the same wrappers."
+            ) from None
+    elif any(table["of"] == "obs_rms" for table in run.player.statistics.current()):
+        problem = (
+            f"{config.preload} has no statistics for this env's NormalizeObservation, so its "
+            "observations are not scaled like the env's. Remove that wrapper, or preload the "
+            "folder of a run that had it."
+        )
+        if config.offline:
+            raise RunError(problem)
+        warnings.warn(problem, stacklevel=1)
 
 
 def settings_of(agent: DQN) -> dict[str, Any]:

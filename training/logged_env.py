@@ -1,5 +1,6 @@
 """What stands in for the env of an offline run that has none: the spaces of its data."""
 
+import warnings
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -39,6 +40,8 @@ def stand_in(config: Config) -> Callable[[], Logged]:
         if not len(memory):
             raise ValueError("it holds no transition")
         if Path(config.preload, folder.MODEL).is_file():
+            if config.frame_stack > 1 and folder.read_config(Path(config.preload)).frame_stack > 1:
+                raise ValueError("its frames are stacked already, so leave frame_stack at 1")
             model = model_file.read(config.preload)
             found = model.observation_space, model.action_space
         elif file_of(config):
@@ -85,5 +88,11 @@ def _box(value: Nest) -> spaces.Space:
         return spaces.Box(-np.inf, np.inf, value.shape, value.dtype)
     if value.dtype.kind == "b":
         return spaces.Box(0, 1, value.shape, bool)
+    if value.dtype != np.uint8:
+        warnings.warn(
+            "A saved memory does not record its spaces, so the whole numbers in its observations "
+            "are read as amounts. If they are Discrete or MultiDiscrete, name the env with --env.",
+            stacklevel=1,
+        )
     limits = np.iinfo(value.dtype)
     return spaces.Box(limits.min, limits.max, value.shape, value.dtype)

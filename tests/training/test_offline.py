@@ -57,6 +57,7 @@ def test_with_an_env_it_validates_and_learns_from_all_the_data(capsys):
     settings = SHORT | {"preload": "log.relive", "validate_every": 20, "eval_episodes": 2}
     result = train("CartPole-v1", **settings)
     assert len(result.memory) == 50 and result.summary["score"] > 0
+    assert result.summary["random_returns"] == []  # It never explores.
     assert sum("validation_return" in line for line in metrics(result.folder)) == 2
     without = train(**SHORT, preload="log.relive").folder
     assert "Name one with --env" in relive(capsys, "eval", without)[2]
@@ -143,3 +144,15 @@ def test_what_makes_no_sense_offline_is_refused_by_name(settings, message):
     memory.save("continuous.relive")
     with pytest.raises((ConfigError, RunError), match=message):
         train(**SHORT | {"preload": "continuous.relive"} | settings)
+
+
+def test_frames_that_a_run_has_stacked_are_not_stacked_again():
+    logged = train(**QUICK, frame_stack=2).folder
+    with pytest.raises(RunError, match="stacked already"):
+        train(**SHORT, preload=str(logged), frame_stack=2)
+
+
+def test_it_warns_that_a_memory_cannot_say_which_numbers_are_discrete():
+    filled(Drift(spaces.MultiDiscrete([3, 4]), 9), 30).save("log.relive")
+    with pytest.warns(UserWarning, match="name the env with --env"):
+        train(**SHORT, preload="log.relive")

@@ -72,3 +72,26 @@ def test_a_normalised_run_resumes_exactly(settings):
     settings = QUICK | settings | {"wrappers": BOTH, "steps": 600}
     in_legs("CartPole-v1", settings, [36, 453, 600])
     assert_same_run("legs", train("CartPole-v1", **settings).folder)
+
+
+OFFLINE = {"offline": True, "steps": 200, "batch_size": 32, "hidden": [16], "gamma": 0.0}
+OFFLINE |= {"learning_rate": 0.01, "conservative": 0}
+
+
+@pytest.mark.parametrize("has_env", [True, False])
+def test_an_offline_run_takes_the_statistics_of_the_run_that_it_learns_from(has_env):
+    logged = train(Far, **QUICK, wrappers=OBSERVATIONS).folder
+    with_env = {"env": Far, "wrappers": OBSERVATIONS, "eval_episodes": 2} if has_env else {}
+    result = train(**OFFLINE, **with_env, preload=str(logged))
+    assert evaluate(DQN.load(result.folder), Far, episodes=3, seed=0) == [7, 7, 7]
+
+
+def test_data_that_is_not_normalised_like_the_env_is_named():
+    raw = train(Far, **QUICK)
+    raw.memory.save("raw.relive")
+    with pytest.raises(RunError, match="do not have the same NormalizeObservation"):
+        train(Far, **OFFLINE, wrappers=OBSERVATIONS, preload=str(raw.folder))
+    with pytest.raises(RunError, match="raw.relive has no statistics"):
+        train(Far, **OFFLINE, wrappers=OBSERVATIONS, preload="raw.relive")
+    with pytest.warns(UserWarning, match="raw.relive has no statistics"):
+        train(Far, **QUICK, wrappers=OBSERVATIONS, preload="raw.relive")
