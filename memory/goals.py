@@ -11,6 +11,7 @@ from .nest import Nest, map_leaves, take
 
 ACHIEVED = "achieved_goal"
 DESIRED = "desired_goal"
+MOST_REWARDS_CHECKED = 10_000  # Different values. A dense reward would be checked for ever.
 
 
 class Steps(NamedTuple):
@@ -34,7 +35,7 @@ class Goals:
         self._reward = Batched(compute_reward, "compute_reward")
         self._terminated = compute_terminated and Batched(compute_terminated, "compute_terminated")
         self._has_checked_parts = False
-        self._has_checked_rewards = False
+        self._checked_rewards: set[float] = set()
 
     def require_parts(self, obs: Nest) -> None:
         """Refuse observations in which one goal cannot take the other's place."""
@@ -55,9 +56,7 @@ class Goals:
         """Each step's reward with the new goal, and whether it would have ended the episode."""
         achieved = steps.achieved
         infos = _infos(steps)
-        if not self._has_checked_rewards:
-            _require_same_rewards(self._reward(achieved, steps.real_goals(), infos), steps.reward)
-            self._has_checked_rewards = True
+        self._check_new_rewards(steps, infos)
         rewards = self._reward(achieved, goals, infos)
         if self._terminated:
             by_new_goal = self._terminated(achieved, goals, infos) != 0
@@ -71,6 +70,16 @@ class Goals:
             by_real_goal = reached_real_goal & self.ends_at_goal
         # An end that the real goal does not explain, such as a fall, comes under any goal.
         return rewards, by_new_goal | (steps.terminated & ~by_real_goal)
+
+    def _check_new_rewards(self, steps: Steps, infos: np.ndarray) -> None:
+        """A bonus for success may first be seen long after the first batch."""
+        if len(self._checked_rewards) >= MOST_REWARDS_CHECKED:
+            return
+        stored = set(steps.reward.tolist())
+        if not stored <= self._checked_rewards:
+            computed = self._reward(steps.achieved, steps.real_goals(), infos)
+            _require_same_rewards(computed, steps.reward)
+            self._checked_rewards |= stored
 
 
 class Batched:

@@ -121,3 +121,14 @@ def test_what_cannot_be_relabelled_is_named(obs, reward, message):
     memory.add(obs, 0, -1.0, obs)
     with pytest.raises(ValueError, match=message):
         Hindsight(memory, reward, share=1).sample(4)
+
+
+def test_a_bonus_that_compute_reward_lacks_is_named_whenever_it_first_comes():
+    memory = ReplayMemory(9, seed=0)
+    hindsight = Hindsight(memory, lambda a, d, _: (a == d) - 1.0, share=1)
+    away, there = ({"achieved_goal": place, "desired_goal": 1} for place in (0, 1))
+    memory.add(away, 0, -1.0, away)
+    hindsight.sample(20)
+    memory.add(away, 0, 10.0, there, terminated=True)
+    with pytest.raises(ValueError, match="stored with the reward 10"):
+        hindsight.sample(20)
