@@ -17,6 +17,7 @@ from relive.configs import AgentConfig, ConfigError
 from relive.memory import ReplayMemory, Sequences
 from relive.memory.episodes import episodes
 from relive.training import evaluate, train
+from relive.training.runs.settings import for_new_run
 
 EXAMPLE = runpy.run_path(str(ROOT / "examples/hidden_state.py"))
 RECALL = f"{ROOT}/examples/hidden_state.py:Recall"
@@ -36,6 +37,7 @@ def new_agent(space=VECTOR, seed=0, rule=None, **settings):
 def test_it_recalls_a_cue_wherever_it_is_played_and_plain_dqn_cannot(capsys):
     settings = {"env_kwargs": {"delay": 3}, "steps": 6_000, "learning_starts": 500}
     settings |= {"target_every": 200, "learning_rate": 5e-3, "hidden": [16], "recurrent_units": 16}
+    settings |= {"update_every": 16, "epsilon_steps": 3_000, "batch_size": 32}
     result = train(RECALL, **settings, recurrent=True)
     assert result.summary["score"] == 1
     assert train(RECALL, "recurrent", **settings, recurrent=False).summary["score"] < 0.5
@@ -184,3 +186,12 @@ def test_misuse_is_named():
             call()
     with pytest.raises(ConfigError, match="hindsight and recurrent"):
         train(recurrent=True, hindsight=True)
+
+
+def test_a_game_keeps_the_atari_presets_schedules_and_plays_to_its_end():
+    plain, ours = (
+        for_new_run(None, {"env": "ALE/Pong-v5", "recurrent": on}) for on in (False, True)
+    )
+    for name in ("steps", "learning_rate", "hidden", "eval_max_steps"):
+        assert getattr(ours, name) == getattr(plain, name)
+    assert ours.recurrent and ours.batch_size == 16

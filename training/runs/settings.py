@@ -23,6 +23,8 @@ from ..importing import NAMELESS
 from .folder import read_config, read_summary, was_solved
 
 FREE_ON_RESUME = settings_that("may_change")
+# All that an Atari game takes from the `recurrent` preset, whose other settings suit small envs.
+SEQUENCE_SETTINGS = ("sequence_length", "burn_in", "batch_size", "update_every")
 
 
 def preset_for(env: str) -> str:
@@ -59,7 +61,10 @@ def _picked(values: dict[str, Any]) -> dict[str, Any]:
     preset = preset_for(values.get("env", Config.env))
     if not values.get("recurrent"):
         return read(preset)
-    return (read(preset) if preset == "atari" else {}) | read("recurrent")
+    recurrent = read("recurrent")
+    if preset != "atari":
+        return recurrent
+    return read(preset) | {name: recurrent[name] for name in SEQUENCE_SETTINGS}
 
 
 def _for_offline(values: dict[str, Any], has_preset: bool) -> dict[str, Any]:
