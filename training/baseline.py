@@ -1,13 +1,16 @@
 """The returns of random play, which a trained agent should beat."""
 
+import warnings
 from typing import Any
 
 from .envs.player import Episode
-from .evaluation import Examiner
+from .errors import describe
+from .evaluation import Examiner, count_cuts
 from .randomness import BASELINE, generator
 from .run import Run
 
-EPISODES = 10
+FEWEST_EPISODES = 10  # For which the warm-up can stand in.
+MOST_EPISODES = 30
 FEWEST_STEPS = 2_000  # That random play may take, however short the evaluation was.
 
 
@@ -16,19 +19,28 @@ def random_returns(
 ) -> list[float]:
     """Those of the warm-up if it had enough episodes, and otherwise those of a few new ones."""
     config = run.config
+    if config.offline:  # People often learn from logs because it is unsafe to explore.
+        return []
     warm_up = [
         line["episode_return"]
         for line in metrics
         if "episode_return" in line and line["step"] <= config.learning_starts
     ]
-    is_comparable = config.random_warmup and not (config.eval_env or config.eval_env_kwargs)
+    is_other_task = config.eval_env or config.eval_env_kwargs or count_cuts(evaluation)
     # With few episodes for each copy of the env, only the shortest have ended.
     copies = config.num_envs * max(1, config.actors)
-    if is_comparable and len(warm_up) >= max(EPISODES, 3 * copies):
+    is_enough = len(warm_up) >= max(FEWEST_EPISODES, 3 * copies)
+    if config.random_warmup and is_enough and not is_other_task:
         return warm_up
     # A random player may never finish, so it gets about as long as the evaluation took.
     steps = max(FEWEST_STEPS, 2 * sum(episode.length for episode in evaluation))
-    return _play(run, examiner, min(EPISODES, len(evaluation)), steps)
+    try:
+        return _play(run, examiner, min(MOST_EPISODES, len(evaluation)), steps)
+    except Exception as error:  # The agent's own score must not be lost for this.
+        warnings.warn(
+            f"Random play failed, so there is no baseline: {describe(error)}", stacklevel=1
+        )
+        return []
 
 
 def _play(run: Run, examiner: Examiner, episodes: int, steps: int) -> list[float]:

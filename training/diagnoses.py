@@ -61,6 +61,7 @@ def _diverged(run: Run, metrics: Metrics) -> str:
         return ""
     predicted = [line["predicted_q"] for line in metrics if line.get("predicted_q") is not None]
     largest = max((line.get("largest_return") or 0 for line in metrics), default=0)
+    largest = max(largest, _largest_demonstrated(run))
     if not (predicted and largest):
         return ""
     # Beside tiny rewards, the values of an untrained network are large too, but they do not grow.
@@ -72,6 +73,15 @@ def _diverged(run: Run, metrics: Metrics) -> str:
         f"{largest:.3g} in size: raise target_every, lower learning_rate or gamma, or turn on "
         "layer_norm."
     )
+
+
+def _largest_demonstrated(run: Run) -> float:
+    """A bound on the returns of the demonstrations, which the agent itself may never have had."""
+    if not run.config.demonstration_share:
+        return 0.0
+    rewards, _ = inside_memory.outcomes(run.source.memories[-1])
+    gamma = run.config.gamma
+    return max(map(abs, rewards), default=0) / (1 - gamma) if gamma < 1 else math.inf
 
 
 def _one_action(run: Run) -> str:

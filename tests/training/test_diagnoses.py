@@ -8,7 +8,8 @@ import pytest
 from envs import Bandit, Count
 from helpers import QUICK, metrics
 
-from relive.training import train
+from relive.memory import ReplayMemory
+from relive.training import baseline, train
 
 SETTINGS = QUICK | {"held_out_states": 64, "eval_episodes": 20, "score": "last"}
 SETTINGS |= {"update_every": 1, "batch_size": 32, "gamma": 0.9, "learning_rate": 0.01}
@@ -129,3 +130,25 @@ def test_a_result_has_a_short_repr_and_a_figure_of_what_was_measured():
     titles = " ".join(axes.get_title("left") for axes in figure.axes).lower()
     assert all(word in titles for word in ("return", "q", "td error", "action"))
     assert figure._repr_png_().startswith(b"\x89PNG")
+
+
+def test_an_env_that_fails_under_random_play_still_gets_its_score(monkeypatch):
+    monkeypatch.setattr(baseline, "_play", lambda *_: 1 / 0)
+    with pytest.warns(UserWarning, match="no baseline: ZeroDivisionError"):
+        summary = train(Guess, **SETTINGS | {"learning_starts": 10}).summary
+    assert summary["score"] > 3.5 and summary["random_returns"] == []
+
+
+@pytest.mark.filterwarnings("ignore:.*were cut")
+def test_random_play_is_cut_where_the_evaluation_is():
+    settings = SETTINGS | {"learning_starts": 200, "eval_max_steps": 2}
+    summary = train(partial(Guess, pay=0, cost=-1), **settings).summary
+    assert set(summary["random_returns"]) == {2}
+
+
+def test_values_that_demonstrations_explain_do_not_diverge():
+    shown = ReplayMemory(9)
+    for sign in (-1, 1):
+        shown.add(np.float32([sign]), int(sign > 0), 500.0, np.float32([sign]), terminated=True)
+    shown.save("shown.relive")
+    assert "diverge" not in findings(Guess, preload="shown.relive", demonstration_share=0.5)
