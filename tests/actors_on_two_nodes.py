@@ -6,7 +6,9 @@ Its test starts it in a network namespace.
 import os
 import signal
 
+import gymnasium as gym
 import psutil
+import torch
 from envs import Provable, assert_provable
 from sealed_ray import new_cluster
 
@@ -47,7 +49,10 @@ try:
     settings = {"actors": 2, "ray_address": cluster.address, "num_envs": 2, "piece_steps": 7}
     settings |= {"steps": 10**6, "prioritized": True, "hidden": [8], "learning_starts": 50}
     settings |= {"validate_every": 0, "score": "last", "eval_episodes": 0, "log_every": 100}
-    result = train(lambda: Provable(pause=0.01), **settings, callbacks=[watch], out="run")
+    # Only this script has the id and the network, so both must be sent to the actors.
+    gym.register("Provable-v0", lambda: Provable(pause=0.01))
+    settings |= {"network": lambda space: torch.nn.Flatten()}
+    result = train("Provable-v0", **settings, callbacks=[watch], out="run")
 finally:
     cluster.shutdown()
 assert not watch.disasters

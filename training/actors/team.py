@@ -8,8 +8,11 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+import gymnasium as gym
+
 from ...agents.threads import flush_denormals, use_threads
 from ...configs import Config
+from ..envs.finding import registered
 from ..errors import RunError, describe
 from ..parts import Given
 from .actor import Actor, Piece, Weights
@@ -25,7 +28,9 @@ class Team:
         self._ray = ray
         _warn_if_too_few_cpus(ray, config.actors)
         try:
-            code = ray.cloudpickle.dumps(dataclasses.replace(given, eval_env=None, callbacks=None))
+            objects = dataclasses.replace(given, eval_env=None, callbacks=None)
+            # The id may have been registered in the user's script, which no actor runs.
+            code = ray.cloudpickle.dumps((objects, registered(config.env)))
         except Exception as error:
             raise RunError(
                 f"the env, network or rule cannot be sent to the actors: {describe(error)}. "
@@ -81,7 +86,10 @@ class RayActor:
         sys.path += [path for path in paths if path not in sys.path]
         use_threads(1)
         flush_denormals()
-        self._actor = Actor(config, cloudpickle.loads(code), index)
+        given, spec = cloudpickle.loads(code)
+        if spec:
+            gym.registry.setdefault(spec.id, spec)
+        self._actor = Actor(config, given, index)
 
     def play(self, weights: Weights, epsilon: float, step: int) -> Piece:
         """As `Actor.play`."""

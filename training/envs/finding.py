@@ -36,7 +36,7 @@ def is_atari(name: str) -> bool:
         return bool(rom_name(name))
     if find_rom(name) is None:
         return False
-    spec = _registered(name)
+    spec = registered(name)
     return spec is None or "ale_py" in str(spec.entry_point)
 
 
@@ -49,7 +49,7 @@ def find_maker(name: str, max_steps: int, render: bool = False) -> Callable[...,
     """`max_steps` replaces a registered time limit. With `render`, the env draws if it can."""
     module_name, _, env_id = name.rpartition(":")
     module = importing.import_module(module_name) if module_name else _import_known_package(env_id)
-    spec = _registered(env_id)
+    spec = registered(env_id)
     could_be_callable = module_name and all(part.isidentifier() for part in env_id.split("."))
     if name == importing.NAMELESS or (could_be_callable and (hasattr(module, env_id) or not spec)):
         maker = creator = importing.find(name, "env")
@@ -72,7 +72,7 @@ def takes(function: Any, keyword: str) -> bool:
     return any(p.name == keyword or p.kind == p.VAR_KEYWORD for p in parameters)
 
 
-def _registered(env_id: str) -> Any:
+def registered(env_id: str) -> Any:
     """The id's spec, if there is one. An id with no version means the newest."""
     with contextlib.suppress(gym.error.Error):
         namespace, name, version = parse_env_id(env_id)
