@@ -96,21 +96,31 @@ def steps_of(game: str, rows: int) -> tuple[gym.Space, Iterator[tuple]]:
     return ATARI, transitions(recording(game, rows))
 
 
+def filled(kind: type, capacity: int, space: gym.Space, steps: Iterator[tuple]) -> Any:
+    contender = kind(capacity, space)
+    for step in itertools.islice(steps, capacity - 1):  # An iterator that ends frees its recording.
+        contender.add(*in_own_layout(contender, step))
+    contender.sample()
+    return contender
+
+
 def resident_bytes(kind: type, game: str, rows: int) -> float:
     """How much a fresh process grows for each transition, once the code is loaded."""
-    for capacity in (100, rows):
-        space, steps = steps_of(game, rows)
-        contender = None
-        growth, contender = machine.watch_growth(), kind(capacity, space)
-        for step in itertools.islice(steps, capacity - 1):  # The recording must stay loaded.
-            contender.add(*in_own_layout(contender, step))
-        contender.sample()
+    filled(kind, 100, *steps_of(game, rows))
+    space, steps = steps_of(game, rows)
+    growth = machine.watch_growth()
+    _kept = filled(kind, rows, space, steps)
     return growth() / rows
 
 
-def race_game(game: str, rows: int) -> dict[str, Figures]:
+def resident_sizes(game: str, rows: int) -> Figures:
+    """Call it before any race, whose freed memory would blur what a forked process grows by."""
     with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
-        sizes = {kind.name: pool.apply(resident_bytes, (kind, game, rows)) for kind in CONTENDERS}
+        pool.apply(resident_bytes, (Relive, game, rows))  # It may have to record the game first.
+        return {kind.name: pool.apply(resident_bytes, (kind, game, rows)) for kind in CONTENDERS}
+
+
+def race_game(game: str, rows: int, sizes: Figures) -> dict[str, Figures]:
     space, steps = steps_of(game, rows)
     contenders = [kind(rows, space) for kind in CONTENDERS]
     adds = race_adds(contenders, space, steps)
@@ -170,6 +180,7 @@ def plot(games: dict[str, dict[str, Figures]], path: str) -> None:
             axes.barh(np.arange(len(games)) + 0.17 * (i - 2), values, 0.17, label=kind.name)
         axes.set_title(title, fontsize=10)
         axes.set_xscale("log")
+        axes.tick_params(which="minor", labelbottom=False)
         axes.set_yticks(range(len(games)), list(games))
         axes.spines[["top", "right"]].set_visible(False)
     axes.invert_yaxis()
@@ -191,8 +202,10 @@ def main() -> None:
     race_adds(warm_up, VECTOR, cartpole_steps(100))
     race_samples(warm_up, 1)
 
-    games = {game: race_game(game, arguments.rows) for game in GAMES}
-    scene = race_game(SCENE, SCENE_ROWS)
+    lengths = dict.fromkeys(GAMES, arguments.rows) | {SCENE: SCENE_ROWS}
+    sizes = {game: resident_sizes(game, rows) for game, rows in lengths.items()}
+    games = {game: race_game(game, rows, sizes[game]) for game, rows in lengths.items()}
+    scene = games.pop(SCENE)
     small = race_adds(
         [kind(50_000, VECTOR) for kind in CONTENDERS[:-1]], VECTOR, cartpole_steps(50_000)
     )
