@@ -1,8 +1,10 @@
 import numpy as np
 import pytest
 import torch
+from team_here import TeamHere
 
 from relive.agents import DQN
+from relive.training.actors import loop
 from relive.training.runs import plots
 
 torch.set_num_threads(1)  # The networks here are tiny, and other work may hold the second core.
@@ -35,3 +37,16 @@ def batches(monkeypatch):
 
     monkeypatch.setattr(DQN, "learn", noting)
     return seen
+
+
+@pytest.fixture
+def teams(monkeypatch):
+    """Runs with actors need no Ray. This is the team of each."""
+    made = []
+
+    def new_team(apex, stack):
+        made.append(TeamHere(apex.run.config, apex._given))
+        return made[-1]
+
+    monkeypatch.setattr(loop.ApeX, "_new_team", new_team)
+    return made

@@ -1,8 +1,5 @@
-"""The examples, and the Python in the docs, run as they are written."""
+"""The examples run as they are written."""
 
-import doctest
-import importlib
-import re
 import runpy
 import subprocess
 import sys
@@ -11,11 +8,10 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-import pytest
 import torch
 from envs import Bandit
 from gymnasium.spaces import Discrete
-from helpers import QUICK, ROOT, metrics, weights
+from helpers import QUICK, ROOT, weights
 
 from relive.memory import ReplayMemory
 from relive.training import train
@@ -75,27 +71,6 @@ def test_priorities_help_more_the_longer_the_cliffwalk():
     assert gains[0] < gains[1] > 5
 
 
-@pytest.mark.parametrize(
-    "name",
-    ["memory.replay", "memory.hindsight", "wrappers.entry", "configs.files", "configs.protocols"],
-)
-def test_docstrings(name):
-    failed, attempted = doctest.testmod(importlib.import_module(f"relive.{name}"))
-    assert attempted and not failed
-
-
-def test_the_memory_page():
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/memory.md").read_text("utf-8"), re.S)
-    names = {}
-    exec("\n".join(blocks), names)
-    assert len(names["memory"]) > 0
-
-
-def test_the_results_page_is_made_from_its_table():
-    page = runpy.run_path(str(ROOT / "benchmarks/results_page.py"))["page"]()
-    assert page == (ROOT / "docs/results.md").read_text("utf-8")
-
-
 def test_hl_gauss_learns_the_value_of_each_action():
     example = run("own_rule.py")
     settings = QUICK | example["HEAD"] | {"value_max": 2, "atoms": 21, "learning_rate": 0.02}
@@ -139,12 +114,3 @@ def test_self_play_beats_a_random_player(monkeypatch):
     result = example["self_play"](steps=10_000)
     assert result.summary["score"] > 0.5
     assert torch.equal(weights(opponents[-1]), weights(result.agent))
-
-
-def test_the_extending_page():
-    page = (ROOT / "docs/extending.md").read_text("utf-8")
-    Path("my.py").write_text(re.search(r"```python\n(.*?)```", page, re.S)[1])
-    assert len(runpy.run_path("my.py", run_name="__main__")["returns"]) == 10
-    Path("my.toml").write_text(re.search(r"```toml\n(.*?)```", page, re.S)[1])
-    result = train(preset="my.toml", **QUICK)
-    assert "Cautious" in result.summary["learning_path"] and "mine" in str(metrics(result.folder))

@@ -43,6 +43,15 @@ class Run:
         config: All the settings.
         folder: The run's folder.
         summary: The figures of the finished run, in `on_end`. Until then it is None.
+
+    Examples:
+        >>> from relive.training import Callback, train
+        >>> class StopEarly(Callback):
+        ...     def on_step(self, run):
+        ...         if run.step >= 2_000:
+        ...             run.stop()
+        >>> train(callbacks=[StopEarly()], quiet=True).summary["steps"]
+        2000
     """
 
     def __init__(

@@ -1,10 +1,8 @@
 """Ape-X. Most tests put the actors in this process, behind the interface of Ray's team."""
 
 import io
-import pickle
 import subprocess
 import sys
-from collections import deque
 from functools import partial
 
 import numpy as np
@@ -12,58 +10,17 @@ import pytest
 from envs import Bandit, Count, Drift, Masked, Provable, assert_provable
 from gymnasium import spaces
 from helpers import QUICK, TESTS, metrics, needs_sealed_ray
+from team_here import TeamHere
 
 from relive.agents.inside import errors_on
 from relive.configs import ConfigError
 from relive.memory import ReplayMemory
 from relive.training import on_ray, train
-from relive.training.actors import loop
-from relive.training.actors.actor import Actor
 from relive.training.errors import RunError
 from relive.training.runs.settings import for_new_run
 
 SHORT = QUICK | {"actors": 3, "piece_steps": 5, "learning_rate": 1e-12, "update_every": 4}
 pytestmark = pytest.mark.filterwarnings("ignore:.*(ignores its seed|no update|No episode ended)")
-
-
-class TeamHere:
-    """Plays each piece as it is taken. `restarts` are the pieces before which an actor dies."""
-
-    restarts = ()
-
-    def __init__(self, config, given):
-        self.make = partial(Actor, config, given)
-        self.actors = [self.make(i) for i in range(config.actors)]
-        self.orders = deque()
-        self.taken = []
-        self.most_ahead = 0
-
-    def publish(self, weights):
-        self.weights = weights
-
-    def order(self, index, epsilon, step):
-        self.orders.append((index, self.weights, epsilon, step))
-        self.most_ahead = max(self.most_ahead, len(self.orders))
-
-    def next_piece(self, while_waiting):
-        index, *order = self.orders.popleft()
-        if len(self.taken) in self.restarts:
-            self.actors[index] = self.make(index)
-        piece = pickle.loads(pickle.dumps(self.actors[index].play(*order)))
-        self.taken.append((index, *order, piece))
-        return index, piece
-
-
-@pytest.fixture
-def teams(monkeypatch):
-    made = []
-
-    def new_team(apex, stack):
-        made.append(TeamHere(apex.run.config, apex._given))
-        return made[-1]
-
-    monkeypatch.setattr(loop.ApeX, "_new_team", new_team)
-    return made
 
 
 @pytest.mark.setting("actors", "piece_steps")

@@ -17,7 +17,16 @@ EXPECTED = (RunError, ValueError, TypeError, OSError, MemoryError)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run a command, and return its exit code."""
+    """Run a command, and return its exit code.
+
+    Args:
+        argv: The words after `relive`. By default, those of this process.
+
+    Examples:
+        >>> main(["presets"])
+        atari ...
+        0
+    """
     arguments = _parser().parse_args(argv)
     try:
         with warnings.catch_warnings():

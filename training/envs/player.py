@@ -23,6 +23,12 @@ class Episode(NamedTuple):
         env: The number of the env's copy that played it.
         terminated: Whether it ended by the env's rules, and not by a time limit.
         was_cut: Whether an evaluation cut it short.
+
+    Examples:
+        >>> from relive.training import Callback
+        >>> class Wins(Callback):
+        ...     def on_episode(self, run, episode):
+        ...         run.log({"won": episode.terminated and episode.total_reward > 0})
     """
 
     total_reward: float

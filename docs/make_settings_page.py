@@ -1,0 +1,44 @@
+"""Writes docs/settings.md from configs/schema.py.
+
+python docs/make_settings_page.py
+"""
+
+from pathlib import Path
+from typing import Literal, get_args, get_origin
+
+from relive.configs import listing
+from relive.configs.schema import FIELDS
+
+INTRODUCTION = """# Settings
+
+<!-- Made by docs/make_settings_page.py. Edit configs/schema.py, and run that. -->
+
+A setting has the same name in a config file and in `train(...)`. As a flag, it has dashes:
+`learning_rate` is `--learning-rate`, and `double = false` is `--no-double`.
+
+The default is that of the preset `general`. Where CartPole or an Atari game picks another value,
+that follows with its preset's name. A setting marked with † can change when a run is resumed.
+"""
+
+
+def row(name: str) -> str:
+    """One setting's line of the table."""
+    field = FIELDS[name]
+    mark = " †" if field.metadata["may_change"] else ""
+    meaning = field.metadata["help"]
+    if get_origin(field.type) is Literal:
+        meaning += ": " + ", ".join(f"`{choice}`" for choice in get_args(field.type))
+    return f"| `{name}`{mark} | `{listing.defaults_of(name)}` | {meaning} |\n"
+
+
+def page() -> str:
+    """The whole page, with a table for each group of settings."""
+    sections = [
+        f"## {title}\n\n| Setting | Default | Meaning |\n|---|---|---|\n{''.join(map(row, names))}"
+        for title, names in listing.settings_by_group().items()
+    ]
+    return "\n".join([INTRODUCTION, *sections])
+
+
+if __name__ == "__main__":
+    Path(__file__).with_name("settings.md").write_text(page(), "utf-8")

@@ -1,0 +1,157 @@
+"""Every code block of the manual runs, in the order of its page, and the made pages are fresh."""
+
+import dataclasses
+import doctest
+import importlib
+import re
+import runpy
+import shlex
+import sys
+import textwrap
+from pathlib import Path
+
+import nbformat
+import pytest
+from helpers import ROOT, relive, summary
+from nbclient import NotebookClient
+
+from relive.training import cli, entry, train
+from relive.training.studies import sweep
+
+DOCS = ROOT / "docs"
+PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
+BLOCK = re.compile(r'^```(\w*)(?: title="(.*?)")?\n(.*?)^```', re.S | re.M)
+INSTALLING = ("pip ", "python3 -m venv ", "ruff ")  # .ci/run does what these lines do.
+# The most that a shortened run has of each.
+SHORT = {"steps": 96, "learning_starts": 88, "capacity": 10_000, "actors": 2, "threads": 1}
+SHORT |= {"eval_episodes": 1, "eval_envs": 1, "eval_max_steps": 10, "held_out_states": 4}
+PACKAGES = ("agents", "configs", "memory", "training", "wrappers")
+
+
+def blocks_of(page):
+    return BLOCK.findall(page.read_text("utf-8"))
+
+
+@pytest.fixture
+def in_a_clone(monkeypatch):
+    for name in ("examples", "train.py"):
+        Path(name).symlink_to(ROOT / name)
+    monkeypatch.syspath_prepend(Path.cwd())
+    monkeypatch.setattr(sys, "argv", sys.argv)
+
+
+@pytest.fixture
+def shortened(monkeypatch, teams):
+    """A run takes a few steps, and a sweep makes only its first run, in this process."""
+    run = entry._run
+
+    def run_briefly(config, *arguments):
+        less = {name: min(getattr(config, name), most) for name, most in SHORT.items()}
+        return run(dataclasses.replace(config, **less), *arguments)
+
+    def first_job(jobs, root, *_):
+        name = jobs[0].name
+        train(preset=root / "planned" / f"{name}.toml", out=root / name)
+        yield jobs[0], ""
+
+    monkeypatch.setattr(entry, "_run", run_briefly)
+    monkeypatch.setattr(sweep, "in_processes", first_job)
+    monkeypatch.setattr(sweep, "on_ray", first_job)
+
+
+def run_command(line):
+    program, *arguments = shlex.split(line, comments=True)
+    assert program in ("relive", "python"), line
+    try:
+        if program == "relive":
+            sys.exit(cli.main(arguments))
+        sys.argv = arguments
+        runpy.run_path(arguments[0], run_name="__main__")
+    except SystemExit as exit:
+        assert not exit.code, line
+
+
+def run_page(page):
+    """Returns the names that its Python has defined. A block with a title is a file."""
+    names = {"__name__": "__main__"}
+    for language, title, code in blocks_of(page):
+        if title and (ROOT / title).exists():
+            lines = textwrap.dedent(code).splitlines()
+            excerpt = r"\s*".join(re.escape(line.strip()) for line in lines)
+            assert re.search(excerpt, (ROOT / title).read_text("utf-8")), code
+        elif title:
+            Path(title).write_text(code)
+        elif language == "python":
+            exec(code, names)
+        elif language == "sh":
+            for line in code.splitlines():
+                if not line.startswith(INSTALLING):
+                    run_command(line)
+        else:
+            assert language in ("text", ""), f"nothing runs this: {code}"
+    return names
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if blocks_of(p) and p.stem != "tutorial"], ids=lambda page: page.stem
+)
+def test_a_page_runs(page, in_a_clone, shortened):
+    run_page(page)
+
+
+@pytest.mark.draws
+def test_the_tutorial_at_full_length_parks_the_car(in_a_clone):
+    names = run_page(DOCS / "tutorial.md")
+    assert summary("runs/parking")["score"] > 0.5 and not summary("runs/parking")["diagnoses"]
+    assert names["terminated"] and names["action"] == 0
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_each_switch_in_the_table_of_the_dqn_family_trains(capsys, shortened):
+    rows = re.findall(r"\| `(--.*?)` \|", (DOCS / "configuration.md").read_text("utf-8"))
+    assert len(rows) > 15
+    for flags in rows:
+        needs_pictures = "augment" in flags or "impala" in flags
+        env = ["--env=ALE/Pong-v5", "--batch-size=2"] if needs_pictures else []
+        assert relive(capsys, "train", *env, *flags.split())[0] == 0, flags
+
+
+def test_the_notebook_runs_and_shows_its_progress_and_its_plots():
+    notebook = nbformat.read(ROOT / "examples/first_run.ipynb", 4)
+    NotebookClient(notebook, timeout=120).execute()
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    assert "12,000/12,000" in str(outputs)
+    assert sum("image/png" in output.get("data", {}) for output in outputs) == 1
+
+
+def public_objects():
+    for name in re.findall(r"^::: (\S+)", (DOCS / "api.md").read_text("utf-8"), re.M):
+        module, _, attribute = name.rpartition(".")
+        yield name, getattr(importlib.import_module(module), attribute)
+
+
+def test_the_reference_has_every_public_name():
+    modules = [importlib.import_module(f"relive.{package}") for package in PACKAGES]
+    public = {f"{module.__name__}.{name}" for module in modules for name in module.__all__}
+    assert public <= dict(public_objects()).keys()
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "module",
+    sorted({each.__module__ for _, each in public_objects()} | {"relive.configs.protocols"}),
+)
+def test_the_examples_in_docstrings(module):
+    failed, attempted = doctest.testmod(
+        importlib.import_module(module), optionflags=doctest.ELLIPSIS
+    )
+    assert attempted and not failed
+
+
+@pytest.mark.parametrize(
+    ("page", "maker"),
+    [("results.md", "benchmarks/results_page.py"), ("settings.md", "docs/make_settings_page.py")],
+)
+def test_a_made_page_is_fresh(page, maker):
+    assert runpy.run_path(str(ROOT / maker))["page"]() == (DOCS / page).read_text("utf-8")
