@@ -96,8 +96,8 @@ def _discrete_parts(space: Space) -> Nest:
     if isinstance(space, spaces.Box):
         raise ValueError(
             f"DQN needs discrete actions, and {space} is continuous. If that is the whole action "
-            "space, wrap the env in gymnasium.wrappers:DiscretizeAction. Otherwise give the env "
-            "Discrete actions with TransformAction."
+            "space, set wrappers to [{name = 'gymnasium.wrappers:DiscretizeAction', bins = 7}]. "
+            "Otherwise give the env Discrete actions with TransformAction."
         )
     raise ValueError(
         f"DQN needs Discrete, MultiDiscrete or MultiBinary actions, or a Tuple or Dict of them, "

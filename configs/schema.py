@@ -45,7 +45,7 @@ class RunConfig(Settings):
     piece_steps: int = incidental(32, "steps of its envs that an actor sends at a time", 1, 10_000)
     ray_address: str = incidental("", "the actors' Ray cluster; by default one is started here")
     checkpoint_every: int = incidental(
-        0, "steps between checkpoints; 0 spends 1% of the time on them"
+        0, "steps between checkpoints; 0 is each minute, within 1% of the time"
     )
     log_every: int = setting(
         1_000, "steps between lines of loss, Q-values and other metrics", 1, in_protocol=False
@@ -298,7 +298,9 @@ class Config(EvalConfig, AgentConfig, ScheduleConfig, MemoryConfig, EnvConfig, R
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.score == "best" and not self.validate_every:
-            raise ConfigError("score = 'best' needs validations: set validate_every above 0")
+            raise ConfigError(
+                "score = 'best' needs validations: set validate_every above 0, or score to 'last'"
+            )
         if self.stop_early and self.score != "best":
             raise ConfigError("stop_early keeps the best agent in validation: set score to 'best'")
         if self.learning_rate_end and not self.learning_rate_steps:

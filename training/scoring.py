@@ -1,5 +1,6 @@
 """`evaluate`: the returns of an agent on any env that suits it."""
 
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -46,6 +47,11 @@ def evaluate(
     if not isinstance(agent, DQN):
         raise TypeError(
             f"evaluate needs a DQN, such as result.agent or DQN.load(folder), not {agent!r:.80}"
+        )
+    if settings.get("log_info"):
+        warnings.warn(
+            "evaluate gives only the returns. For log_info, use `relive eval --log-info`.",
+            stacklevel=2,
         )
     examiner = examiner_for(agent, env, settings | {"seed": seed, "eval_epsilon": epsilon})
     config = examiner.recipe.config

@@ -78,7 +78,10 @@ def _examiner(source: Path, agent: Any, settings: dict[str, Any]) -> Any:
     path = models.folder_of(source)
     if path is None:
         if "eval_env" not in settings:
-            raise RunError(f"{source} is not in a run's folder. Name the env to play with --env.")
+            raise RunError(
+                f"{source} is not one of the model*.safetensors files in a run's folder, so its "
+                "env is unknown. Name the env to play with --env."
+            )
         env = settings.pop("eval_env")
         return examiner_for(
             agent, env, {"env_kwargs": settings.pop("eval_env_kwargs", {})} | settings

@@ -6,12 +6,14 @@ from pathlib import Path
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """The command's own arguments."""
-    parser.add_argument("source", metavar="DIR", type=Path, help="of runs; or a table of scores")
+    parser.add_argument(
+        "source", metavar="DIR", type=Path, help="a folder of runs, or a CSV of scores"
+    )
     parser.add_argument("--out", metavar="DIR", type=Path, help="by default the same folder")
 
 
 def run(arguments: argparse.Namespace) -> None:
-    """Write one page that sets the scores of runs beside the published ones."""
+    """Write one page that compares runs with each other and with published scores."""
     from ..studies import report, scores
 
     source = arguments.source

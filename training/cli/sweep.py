@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    """Run presets x envs x seeds. Run again, it does only what is left."""
+    """Train every combination of presets, envs, seeds and settings, and skip finished runs."""
     from ..studies import plan, sweep
 
     spec = plan.read_file(arguments.file) if arguments.file else {}

@@ -101,7 +101,8 @@ class ReplayablePlayer(Player):
             warnings.warn(
                 "The env did not repeat itself when given the same seed and actions, so its open "
                 "episodes start afresh. The run goes on, but not bit for bit as it would have. "
-                "To fix that, draw all its randomness from self.np_random.",
+                "Unless the env was changed on purpose, draw all its randomness from "
+                "self.np_random.",
                 EnvWarning,
                 stacklevel=1,
             )

@@ -11,6 +11,7 @@ from ..display import Display
 from ..errors import RunError, Stopped
 from ..process import StopRequests, usable_cores
 from ..runs import folder, settings
+from . import index
 from .cluster import on_ray
 from .plan import Job, Outcomes
 from .processes import in_processes
@@ -63,8 +64,10 @@ def run(
         else:
             outcomes = in_processes(left, root, at_once)
         failures = _follow(outcomes, left, root, on_finished)
+        index.write(jobs, root)
     failed = f", {failures} failed" if failures else ""
     print(f"{len(jobs) - failures} of {len(jobs)} runs are finished{failed}")
+    print(f"{root / index.NAME} lists their scores, and `relive report` compares them.")
     return int(failures > 0)
 
 
