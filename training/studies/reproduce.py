@@ -22,8 +22,12 @@ STUDIES: dict[str, dict[str, Any]] = {
     },
     "minatar": {
         "presets": ["minatar"],
-        "envs": ["MinAtar/Breakout-v0", "MinAtar/Freeway-v0"],
         "settings": {"steps": 500_000},
+        # Each game's best rate in MinAtar's own sweep, which its published curves seem to use.
+        "parts": [
+            {"envs": ["MinAtar/Breakout-v0"], "vary": {"learning_rate": [2**-9]}},
+            {"envs": ["MinAtar/Freeway-v0"], "vary": {"learning_rate": [2**-11]}},
+        ],
     },
     "der": {
         "presets": ["der"],
@@ -53,8 +57,7 @@ def reproduce(
     if name not in STUDIES:
         raise RunError(f"{name!r} is no study. Did you mean {nearest(name, STUDIES)}?")
     path = table or root / "scores.csv"
-    study = STUDIES[name] | {"settings": STUDIES[name].get("settings", {}) | settings}
-    jobs = {scores.unstarted(job.config).run: job for job in plan.jobs(**study)}
+    jobs = {scores.unstarted(job.config).run: job for job in jobs_of(name, settings)}
     held = _recorded(path, jobs)
     skipped = set() if repeat else jobs.keys() & {row.run for row in held}
     if skipped:
@@ -75,6 +78,13 @@ def reproduce(
         rows = [row for row in rows if row.label or row.run not in labelled] + held
     report.write(tables.distinct(rows), root)
     return code
+
+
+def jobs_of(name: str, settings: dict[str, Any]) -> list[plan.Job]:
+    """A study is one sweep, or one for each of its `parts`."""
+    study = STUDIES[name] | {"settings": STUDIES[name].get("settings", {}) | settings}
+    parts = study.pop("parts", [{}])
+    return [job for part in parts for job in plan.jobs(**study | part)]
 
 
 def _recorded(table: Path, runs: Iterable[Run]) -> list[Row]:

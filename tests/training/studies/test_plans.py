@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from relive.configs import ConfigError
-from relive.training.studies import plan, reproduce
+from relive.training.studies import plan, published, reproduce, scores
 
 
 def test_a_plan_is_the_product_of_its_lists():
@@ -14,7 +14,7 @@ def test_a_plan_is_the_product_of_its_lists():
     assert jobs[1].name == "der_Alien-v5_n_step=5_seed3" and jobs[1].config.n_step == 5
     assert len(plan.jobs(["nature"], ["atari-57"], [0])) == 57
     assert len(plan.jobs(seeds=[0], vary={"mask_key": ["a b", "a/b", "../a-b"]})) == 3
-    assert [len(plan.jobs(**study)) for study in reproduce.STUDIES.values()] == [25, 6, 9, 1]
+    assert [len(reproduce.jobs_of(name, {})) for name in reproduce.STUDIES] == [25, 6, 9, 1]
     with pytest.raises(ConfigError, match="gamma must be at most 1"):
         plan.jobs(vary={"gamma": [0.9, 2]})
 
@@ -98,3 +98,9 @@ def test_a_grid_over_the_limit_is_refused_before_any_config_is_made(monkeypatch)
     monkeypatch.setattr(plan, "for_new_run", lambda *args: pytest.fail("a config was made"))
     with pytest.raises(ConfigError, match="1000 x 57 x 100 values make 5,700,000 runs"):
         plan.jobs(envs=["atari-57"], seeds=range(1000), vary={"n_step": range(1, 101)})
+
+
+def test_each_run_of_the_minatar_study_has_a_published_score_at_its_own_learning_rate():
+    runs = [scores.unstarted(job.config) for job in reproduce.jobs_of("minatar", {})]
+    assert {published.figure(run.protocol, run.env, run.steps)[0] for run in runs} == {8.3, 34.4}
+    assert published.figure("minatar", "MinAtar/Freeway-v0", 500_000) is None
