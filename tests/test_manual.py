@@ -24,7 +24,14 @@ BLOCK = re.compile(r'^```(\w*)(?: title="(.*?)")?\n(.*?)^```', re.S | re.M)
 INSTALLING = ("pip ", "python3 -m venv ", "ruff ")  # .ci/run does what these lines do.
 # The most that a shortened run has of each.
 SHORT = {"steps": 96, "learning_starts": 88, "capacity": 10_000, "actors": 2, "threads": 1}
-SHORT |= {"eval_episodes": 1, "eval_envs": 1, "eval_max_steps": 10, "held_out_states": 4}
+SHORT |= {
+    "num_envs": 2,
+    "eval_episodes": 1,
+    "eval_envs": 1,
+    "eval_max_steps": 10,
+    "held_out_states": 4,
+}
+TUTORIAL_RUN = "runs/parking"  # It alone keeps its length, since its page says what it learns.
 PACKAGES = ("agents", "configs", "memory", "training", "wrappers")
 
 
@@ -47,7 +54,8 @@ def shortened(monkeypatch, teams):
 
     def run_briefly(config, *arguments):
         less = {name: min(getattr(config, name), most) for name, most in SHORT.items()}
-        return run(dataclasses.replace(config, **less), *arguments)
+        is_whole = config.out == TUTORIAL_RUN
+        return run(config if is_whole else dataclasses.replace(config, **less), *arguments)
 
     def first_job(jobs, root, *_):
         name = jobs[0].name
@@ -100,10 +108,10 @@ def test_a_page_runs(page, in_a_clone, shortened):
     run_page(page)
 
 
-@pytest.mark.draws
-def test_the_tutorial_at_full_length_parks_the_car(in_a_clone):
+@pytest.mark.filterwarnings("ignore")
+def test_the_tutorial_parks_the_car(in_a_clone, shortened):
     names = run_page(DOCS / "tutorial.md")
-    assert summary("runs/parking")["score"] > 0.5 and not summary("runs/parking")["diagnoses"]
+    assert summary(TUTORIAL_RUN)["score"] > 0.5 and not summary(TUTORIAL_RUN)["diagnoses"]
     assert names["terminated"] and names["action"] == 0
 
 

@@ -27,8 +27,8 @@ def scripted_run(spy):
 
 
 def evaluation_acts(spy):
-    """The calls of `act` after the 40 steps of training."""
-    return spy.acts[40:]
+    """The calls of `act` after the 40 steps of training, without those of the random baseline."""
+    return [act for act in spy.acts[40:] if act.epsilon < 1]
 
 
 @pytest.mark.setting("score")

@@ -19,13 +19,13 @@ def write(jobs: list[Job], root: Path) -> None:
         for name in FIELDS
         if any(getattr(job.config, name) != getattr(jobs[0].config, name) for job in jobs)
     ]
-    lines = [
+    lines: list[list[Any]] = [
         [job.name, *(_cell(getattr(job.config, name)) for name in varied), _score(job, root)]
         for job in jobs
     ]
     lines.sort(key=lambda line: (line[-1] is not None, line[-1] or 0), reverse=True)
-    table = [["folder", *varied, "final_score"], *lines]
-    folder.write_text(root / NAME, cells.to_csv(map(cells.as_text, line) for line in table))
+    lines.insert(0, ["folder", *varied, "final_score"])
+    folder.write_text(root / NAME, cells.to_csv([*map(cells.as_text, line)] for line in lines))
 
 
 def _cell(value: Any) -> Any:
@@ -34,4 +34,4 @@ def _cell(value: Any) -> Any:
 
 def _score(job: Job, root: Path) -> float | None:
     summary = folder.read_summary(root / job.name)
-    return summary["score"] if summary and folder.is_finished(summary, job.config) else None
+    return summary.get("score") if summary and folder.is_finished(summary, job.config) else None
