@@ -20,7 +20,13 @@ class Display:
         self._bar = new_bar(total, step)
         self._returns: deque[float] = deque(maxlen=RECENT_EPISODES)
         frames = RECENT_FRAMES if self._bar.is_live else 1
-        self._history = deque([(time.monotonic(), step)], maxlen=frames)
+        self._history: deque[tuple[float, int]] = deque(maxlen=frames)
+        self.restart_clock(step)
+
+    def restart_clock(self, step: int) -> None:
+        """Measure the speed from now, when the work is at that step."""
+        self._history.clear()
+        self._history.append((time.monotonic(), step))
         self._next = time.monotonic() + self._bar.seconds_between
 
     def note(self, line: dict[str, Any]) -> None:

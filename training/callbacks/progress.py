@@ -15,6 +15,7 @@ class Progress(Callback):
     def __init__(self) -> None:
         self._display: Any = None
         self._path = ""
+        self._has_stepped = False
 
     def on_start(self, run: Run) -> None:
         print("\n".join(_introduction(run)), flush=True)
@@ -27,6 +28,9 @@ class Progress(Callback):
             self._report_path(run)
 
     def on_step(self, run: Run) -> None:
+        if not self._has_stepped:  # Starting the actors or compiling says nothing of the speed.
+            self._has_stepped = True
+            self._display.restart_clock(run.step)
         if self._display.is_due or run.is_over:
             self._display.show_training(run.step, run.loop.epsilon(run.step))
 

@@ -8,6 +8,7 @@ import numpy as np
 from ...wrappers.atari_pipeline import find_rom, game_ids
 from . import aggregates, published
 from .rows import Row, group_names, grouped
+from .varied import natural
 
 KINDS = {"last": "last evaluation", "best": "best, evaluated again", "training": "training return"}
 
@@ -49,13 +50,14 @@ def results(rows: list[Row]) -> Table:
     """A line for each group, env and length, with its seeds and the published score."""
     names = group_names(rows)
     seeds = grouped(rows, lambda row: (row.group, row.env, row.steps))
-    lines = [_result(runs, names[runs[0].group]) for runs in seeds.values()]
+    in_order = sorted(seeds.values(), key=lambda runs: (runs[0].env, natural(runs[0].protocol)))
+    lines = [_result(runs, names[runs[0].group]) for runs in in_order]
     if all(line["Human-normalised"] is None for line in lines):
         for line in lines:
             del line["Human-normalised"]
     note = (
-        "A published figure is shown only for the same env and number of steps, and an unchanged "
-        "preset, which fixes the sticky actions and the kind of score. "
+        "A published figure is shown only for the same env and number of steps, and the published "
+        "settings, which fix the sticky actions and the kind of score. "
         "A seed run twice counts once."
     )
     columns = tuple(lines[0]) if lines else ()

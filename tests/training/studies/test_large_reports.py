@@ -2,7 +2,7 @@
 
 import itertools
 
-from relive.training.studies import curves, heat_maps
+from relive.training.studies import curves, heat_maps, tables
 
 from .study_parts import row
 
@@ -30,3 +30,8 @@ def test_two_settings_make_a_heat_map_in_the_order_of_their_numbers():
 
 def test_one_setting_makes_none():
     assert heat_maps.pictures(grid([0.01], [8, 16, 32])) == []
+
+
+def test_the_table_is_in_the_order_of_the_numbers_too():
+    lines = tables.results(grid([0.01], [128, 16, 8])).lines
+    assert [line[1].split()[1] for line in lines] == [f"batch_size={n}" for n in (8, 16, 128)]
