@@ -56,4 +56,6 @@ try:
 finally:
     cluster.shutdown()
 assert not watch.disasters
-assert len(assert_provable(result.memory)) == result.summary["steps"]
+# Ray may retry two orders the other way round. That cuts two windows of each of an actor's two
+# envs at two edges of pieces, and it can happen at both restarts.
+assert len(assert_provable(result.memory, most_short=16)) == result.summary["steps"]

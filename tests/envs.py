@@ -191,8 +191,11 @@ class Provable(gym.Env):
         )
 
 
-def assert_provable(memory):
-    """Every row is a true step, and every window a true run of them. Returns the rows."""
+def assert_provable(memory, most_short=0):
+    """Every row is a true step, and every window a true run of them. Returns the rows.
+
+    `most_short` windows may end although the memory holds their next step.
+    """
     steps, windows = memory.transitions(n_step=1), memory.transitions(n_step=3)
     episode, k, _, process = steps.obs.T
     assert np.array_equal(steps.next_obs, np.stack([episode, k + 1, steps.action, process], axis=1))
@@ -200,10 +203,14 @@ def assert_provable(memory):
     assert np.array_equal(steps.terminated, k + 1 == 5 + episode % 20)
     held = {tuple(obs) for obs in steps.obs[:, [0, 1, 3]].tolist()}
     assert len(held) == len(steps)
-    for obs, window in zip(
-        steps.obs.tolist(), map(windows.__getitem__, range(len(steps))), strict=True
-    ):
+    short = 0
+    for row, obs in enumerate(steps.obs.tolist()):
+        window = windows[row]
         rewards = [obs[1] + i + 1 for i in range(3) if (obs[0], obs[1] + i, obs[3]) in held]
-        assert window.next_obs[:2].tolist() == [obs[0], rewards[-1]]
-        assert np.isclose(window.reward, sum(r * memory.gamma**i for i, r in enumerate(rewards)))
+        taken = rewards[: int(window.next_obs[1] - obs[1])]
+        assert window.next_obs[:2].tolist() == [obs[0], taken[-1]]
+        assert np.isclose(window.reward, sum(r * memory.gamma**i for i, r in enumerate(taken)))
+        assert np.isclose(window.discount, memory.gamma ** len(taken) * (not window.terminated))
+        short += taken != rewards
+    assert short <= most_short
     return steps

@@ -107,7 +107,8 @@ class ApeX(Loop):
         count = self.run.config.num_envs
         streams = [(index, env) for env in range(count)]
         if self._last_pieces.get(index) != (piece.life, piece.number - 1):
-            inside.end_episodes(self.run.memory, streams)  # No window may jump over a restart.
+            # No window may jump over a restart, or over a piece that Ray has retried out of turn.
+            inside.end_episodes(self.run.memory, streams)
         self._last_pieces[index] = piece.life, piece.number
         sent = ReplayMemory.load(io.BytesIO(piece.rows))
         steps = sent.transitions(n_step=1)
