@@ -6,6 +6,7 @@ from team_here import TeamHere
 from relive.agents import DQN
 from relive.training.actors import loop
 from relive.training.runs import plots
+from relive.training.studies import sweep, sweep_folder, worker
 
 torch.set_num_threads(1)  # The networks here are tiny, and other work may hold the second core.
 
@@ -50,3 +51,15 @@ def teams(monkeypatch):
 
     monkeypatch.setattr(loop.ApeX, "_new_team", new_team)
     return made
+
+
+@pytest.fixture
+def workers_in_this_process(monkeypatch):
+    """Saves the seconds that each new process takes to import torch."""
+
+    def one_by_one(jobs, root, at_once):
+        for job in jobs:
+            worker.attempt(root, job.name)
+            yield job, sweep_folder.cause_of_failure(root, job.name, job.config, "no cause")
+
+    monkeypatch.setattr(sweep, "in_processes", one_by_one)

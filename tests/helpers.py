@@ -115,4 +115,5 @@ def needs_sealed_ray(test):
         and not subprocess.run(["unshare", "-rn", "true"], capture_output=True).returncode
     )
     is_possible = can_seal and importlib.util.find_spec("ray")
-    return pytest.mark.skipif(not is_possible, reason="needs Ray and network namespaces")(test)
+    skip = pytest.mark.skipif(not is_possible, reason="needs Ray and network namespaces")
+    return pytest.mark.cluster(skip(test))

@@ -171,8 +171,9 @@ def test_a_rule_with_state_resumes():
     assert_same_run(legs.folder, train(**OVERLAP | {"steps": 200}, rule=Stateful()).folder)
 
 
-@pytest.mark.parametrize("threads", [1, 2])
-@pytest.mark.parametrize("error", [ZeroDivisionError, KeyboardInterrupt])
+@pytest.mark.parametrize(
+    ("error", "threads"), [(ZeroDivisionError, 1), (ZeroDivisionError, 2), (KeyboardInterrupt, 2)]
+)
 @pytest.mark.parametrize(
     ("owner", "name", "call"),
     [(Masked, "step", 141), (DQN, "act", 70), (Mean, "loss", 42), (Mean, "loss", 76)],

@@ -71,7 +71,7 @@ def test_each_rule_and_each_network_is_its_own_protocol():
     assert first == same and len({plain, first, *others}) == 5
 
 
-def test_a_sweep_varies_a_rule_and_labels_it(capsys):
+def test_a_sweep_varies_a_rule_and_labels_it(capsys, workers_in_this_process):
     Path("sweep").mkdir()
     Path("sweep/mine.py").write_text((TESTS / "pieces.py").read_text())
     Path("sweep/plan.toml").write_text(

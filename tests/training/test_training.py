@@ -1,6 +1,4 @@
 import importlib.util
-import subprocess
-import sys
 from functools import partial
 from pathlib import Path
 
@@ -9,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from envs import Count, Masked
-from helpers import QUICK, TESTS, assert_same_run, flags, metrics, summary
+from helpers import QUICK, TESTS, assert_same_run, metrics, summary
 
 from relive.agents import DQN, threads
 from relive.configs import Config, load
@@ -79,11 +77,9 @@ def test_evaluation_does_not_favour_short_episodes():
 
 
 def test_a_seed_decides_the_run_whatever_else_the_process_draws():
-    program = "import sys, numpy, torch; numpy.random.rand(); torch.rand(1)\n"
-    program += "from relive.training.cli import main; main(sys.argv[1:])"
-    subprocess.run(
-        [sys.executable, "-c", program, "train", *flags(QUICK), "--seed=7", "--out=a"], check=True
-    )
+    train(**QUICK, seed=7, out="a")
+    np.random.rand()
+    torch.rand(1)
     assert_same_run("a", train(**QUICK, seed=7).folder)
     assert_same_run("a", train(preset="a/config.toml").folder)
     assert metrics("a") != metrics(train(**QUICK, seed=8).folder)

@@ -23,18 +23,6 @@ from .study_parts import HOLD, held_after, held_processes, row
 
 
 @pytest.fixture
-def workers_in_this_process(monkeypatch):
-    """Saves the seconds that each new process takes to import torch."""
-
-    def one_by_one(jobs, root, at_once):
-        for job in jobs:
-            worker.attempt(root, job.name)
-            yield job, sweep_folder.cause_of_failure(root, job.name, job.config, "no cause")
-
-    monkeypatch.setattr(sweep, "in_processes", one_by_one)
-
-
-@pytest.fixture
 def given_jobs(monkeypatch):
     """The jobs that a sweep hands to processes or to Ray. None is run."""
     given = []
