@@ -10,7 +10,7 @@ import gymnasium as gym
 import psutil
 import torch
 from envs import Provable, assert_provable
-from sealed_ray import new_cluster
+from sealed_ray import NODE, new_cluster
 
 from relive.training import Callback, train
 
@@ -20,12 +20,18 @@ class Disasters(Callback):
 
     def __init__(self):
         self.processes = set()
-        self.disasters = {2: self.kill_an_actor, 3: self.replace_the_node, 4: self.finish}
+        self.disasters = dict(
+            enumerate([self.add_a_node, self.kill_an_actor, self.replace_the_node, self.finish], 1)
+        )
 
     def on_step(self, run):
         self.processes.add(int(run.memory.transitions(-1).obs[0, 3]))
         if disaster := self.disasters.pop(len(self.processes), None):
             disaster(run)
+
+    def add_a_node(self, run):
+        """Only now, since the learner could otherwise attach itself to this node."""
+        self.node = cluster.add_node(**NODE)
 
     def kill_an_actor(self, run):
         [raylet] = cluster.head_node.all_processes["raylet"]
@@ -36,14 +42,14 @@ class Disasters(Callback):
         os.kill(victim, signal.SIGKILL)
 
     def replace_the_node(self, run):
-        cluster.remove_node(doomed, allow_graceful=False)
-        cluster.add_node(num_cpus=1, object_store_memory=10**8, node_ip_address="127.0.0.1")
+        cluster.remove_node(self.node, allow_graceful=False)
+        self.add_a_node(run)
 
     def finish(self, run):
         run.stop()
 
 
-cluster, doomed = new_cluster(cpus=(1, 1))
+cluster = new_cluster()
 try:
     watch = Disasters()
     settings = {"actors": 2, "ray_address": cluster.address, "num_envs": 2, "piece_steps": 7}

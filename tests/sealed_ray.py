@@ -16,13 +16,11 @@ os.environ |= {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
 }
 os.environ |= {"RAY_health_check_period_ms": "300", "RAY_health_check_initial_delay_ms": "0"}
+NODE = {"num_cpus": 1, "object_store_memory": 10**8, "node_ip_address": "127.0.0.1"}
 
 
-def new_cluster(cpus):
-    """A head and one more node, and that node."""
+def new_cluster():
+    """One with only a head. `add_node(**NODE)` adds to it."""
     from ray.cluster_utils import Cluster
 
-    node = {"object_store_memory": 10**8, "node_ip_address": "127.0.0.1"}
-    head = node | {"include_dashboard": False, "num_cpus": cpus[0]}
-    cluster = Cluster(initialize_head=True, head_node_args=head)
-    return cluster, cluster.add_node(**node, num_cpus=cpus[1])
+    return Cluster(initialize_head=True, head_node_args=NODE | {"include_dashboard": False})

@@ -105,6 +105,9 @@ def run_page(page):
     "page", [p for p in PAGES if blocks_of(p) and p.stem != "tutorial"], ids=lambda page: page.stem
 )
 def test_a_page_runs(page, in_a_clone, shortened):
+    if page.stem == "results":
+        pytest.importorskip("Box2D")
+        pytest.importorskip("minatar")
     run_page(page)
 
 

@@ -10,10 +10,11 @@ import time
 from pathlib import Path
 
 import psutil
-from sealed_ray import new_cluster
+from sealed_ray import NODE, new_cluster
 
-cluster, doomed = new_cluster(cpus=(1, 1))
+cluster = new_cluster()
 try:
+    doomed = cluster.add_node(**NODE)
     Path("hold").touch()
     command = [sys.executable, "-m", "relive.training.cli", "sweep", sys.argv[1], "--out=out"]
     with subprocess.Popen([*command, f"--ray={cluster.address}"]) as sweep:
