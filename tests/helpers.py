@@ -17,6 +17,7 @@ from relive.wrappers import capture
 
 TESTS = Path(__file__).parent
 ROOT, FIXTURES = TESTS.parent, TESTS / "fixtures"
+PACKAGES = ("agents", "configs", "memory", "training", "wrappers")
 TRAIN = [sys.executable, str(ROOT / "train.py")]
 # A run of a fraction of a second.
 QUICK = {

@@ -6,9 +6,8 @@ import subprocess
 import sys
 
 import pytest
-from helpers import ROOT
+from helpers import PACKAGES, ROOT
 
-PACKAGES = ("agents", "configs", "memory", "training", "wrappers")
 RELEASED = {
     "agents": "DQN Rule",
     "configs": "AgentConfig Config ConfigError load",

@@ -12,11 +12,11 @@ from pathlib import Path
 
 import nbformat
 import pytest
-from helpers import ROOT, relive, summary
+from helpers import PACKAGES, ROOT, metrics, relive, summary
 from nbclient import NotebookClient
 
 from relive.training import cli, entry, train
-from relive.training.studies import sweep
+from relive.training.studies import sweep, sweep_folder
 
 DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
@@ -32,7 +32,6 @@ SHORT |= {
     "held_out_states": 4,
 }
 TUTORIAL_RUN = "runs/parking"  # It alone keeps its length, since its page says what it learns.
-PACKAGES = ("agents", "configs", "memory", "training", "wrappers")
 
 
 def blocks_of(page):
@@ -59,7 +58,7 @@ def shortened(monkeypatch, teams):
 
     def first_job(jobs, root, *_):
         name = jobs[0].name
-        train(preset=root / "planned" / f"{name}.toml", out=root / name)
+        train(preset=sweep_folder.planned(root, name, "toml"), out=root / name)
         yield jobs[0], ""
 
     monkeypatch.setattr(entry, "_run", run_briefly)
@@ -102,7 +101,9 @@ def run_page(page):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
-    "page", [p for p in PAGES if blocks_of(p) and p.stem != "tutorial"], ids=lambda page: page.stem
+    "page",
+    [p for p in PAGES if blocks_of(p) and p.stem not in ("tutorial", "memory", "extending")],
+    ids=lambda page: page.stem,
 )
 def test_a_page_runs(page, in_a_clone, shortened):
     if page.stem == "results":
@@ -116,6 +117,19 @@ def test_the_tutorial_parks_the_car(in_a_clone, shortened):
     names = run_page(DOCS / "tutorial.md")
     assert summary(TUTORIAL_RUN)["score"] > 0.5 and not summary(TUTORIAL_RUN)["diagnoses"]
     assert names["terminated"] and names["action"] == 0
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_memory_page_fills_a_memory():
+    assert len(run_page(DOCS / "memory.md")["memory"]) > 0
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_extending_page_uses_its_rule_and_its_callback(in_a_clone, shortened):
+    run_page(DOCS / "extending.md")
+    assert len(runpy.run_path("my.py", run_name="__main__")["returns"]) == 10
+    result = train(preset="my.toml")
+    assert "Cautious" in result.summary["learning_path"] and "mine" in str(metrics(result.folder))
 
 
 @pytest.mark.filterwarnings("ignore")
