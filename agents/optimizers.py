@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.optim.adam import adam
 
 from ..configs import AgentConfig
+from .muon import muon
 
 
 class Averages(NamedTuple):
@@ -44,16 +45,29 @@ class Optimizer:
     def step(self, parameters: dict[str, Tensor]) -> None:
         """Move each parameter by its `grad`."""
         config = self.config
+        if config.max_grad_norm:
+            gradients: list[Any] = [weight.grad for weight in parameters.values()]
+            limit_norm(gradients, config.max_grad_norm)
+        if config.weight_decay:  # It is decoupled from the gradient (Loshchilov and Hutter 2019).
+            for weight in parameters.values():
+                if weight.ndim > 1:
+                    weight.mul_(1 - self.learning_rate * config.weight_decay)
+        others = {}
+        for name, weight in parameters.items():
+            if config.muon and weight.ndim > 2:  # It is the kernel of a convolution.
+                gradient: Any = weight.grad
+                muon(weight, gradient, self.averages_of(name, weight).mean, self.learning_rate)
+            else:
+                others[name] = weight
+        if others:
+            self._step_by_element(others)
+
+    def _step_by_element(self, parameters: dict[str, Tensor]) -> None:
+        config = self.config
         weights = list(parameters.values())
         gradients: list[Any] = [weight.grad for weight in weights]
         averages = [self.averages_of(name, weight) for name, weight in parameters.items()]
         means, squares, steps = map(list, zip(*averages, strict=True))
-        if config.max_grad_norm:
-            limit_norm(gradients, config.max_grad_norm)
-        if config.weight_decay:  # It is decoupled from the gradient (Loshchilov and Hutter 2019).
-            for weight in weights:
-                if weight.ndim > 1:
-                    weight.mul_(1 - self.learning_rate * config.weight_decay)
         if config.optimizer == "adam":
             adam(
                 weights, gradients, means, squares, [], steps,

@@ -192,6 +192,7 @@ class AgentConfig(Settings):
     optimizer: Literal["adam", "rmsprop", "torch-rmsprop"] = setting(
         "adam", "RMSprop is centred, with eps inside the root; torch-rmsprop has it outside"
     )
+    muon: bool = setting(False, "train the convolutions' kernels with Muon instead")
     learning_rate: float = setting(1e-3, "the optimizer's step size", TINY)
     optimizer_eps: float = setting(1e-8, "the optimizer's epsilon", TINY)
     rmsprop_decay: float = setting(0.95, "decay of RMSprop's running means", 0, 0.999999)
@@ -207,6 +208,9 @@ class AgentConfig(Settings):
     same_padding: bool = setting(False, "pad convolutions as Dopamine does")
     pixel_offset: float = setting(0.0, "subtracted from pixels of 0..255", 0, 255)
     pixel_scale: float = setting(255.0, "which are then divided by this", TINY)
+    frame_differences: int = setting(
+        0, "see a stack of pictures as its newest frame and its changes, times this", 0, 64
+    )
     init: Literal["fan-in", "xavier"] = setting("fan-in", "how weights are first drawn")
     shared_bias: bool = setting(False, "one output bias for all actions (Double DQN)")
     encoder_grad_scale: float = setting(1.0, "scales the gradient entering the convolutions")

@@ -14,6 +14,7 @@ from ..networks.images import Image, Pads
 from ..threads import OPENMP, compiled_threads, parts_of_a_batch
 from . import convolving, known
 from .convolving import Images, Plan
+from .differences import with_differences
 from .tiles import PANEL, floats
 
 PATCHES_IN_A_GROUP = 384
@@ -70,8 +71,8 @@ class Convolutions:
         self._arrays = [a.transpose(2, 3, 1, 0) if a.ndim == 4 else a for a in arrays]
         return ""
 
-    def __call__(self, encoder: Image, image: Tensor) -> Tensor | None:
-        """As `encoder.convolve(image)`, or None if torch has to do it."""
+    def __call__(self, encoder: Image, obs: Tensor) -> Tensor | None:
+        """As `encoder.convolve(obs)`, or None if torch has to do it."""
         # An export records only torch's own operations.
         if (
             torch.jit.is_tracing()
@@ -79,9 +80,11 @@ class Convolutions:
             or torch.is_autocast_enabled("cpu")
         ):
             return None
-        if not image.is_cpu or image.dtype != torch.uint8 or self.objection(encoder):
+        if not obs.is_cpu or obs.dtype != torch.uint8 or self.objection(encoder):
             return None
-        pixels = image.permute(0, 3, 1, 2)
+        if encoder.gain:
+            obs = with_differences(obs, encoder.gain, encoder.grey)
+        pixels = encoder._channels_last(obs).permute(0, 3, 1, 2)
         if any(encoder.pads[0]):
             pixels = F.pad(pixels, encoder.pads[0], value=self._offset)
         arguments = self._layers, self._arrays, pixels.contiguous()

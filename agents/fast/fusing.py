@@ -36,7 +36,7 @@ def is_small(network: QNetwork, config: AgentConfig) -> bool:
     return all([
         config.fused and config.distribution == "none" and config.loss != "clipped",
         not (config.dueling or config.noisy or config.layer_norm or config.shared_bias),
-        not (config.recurrent or config.weight_decay),
+        not (config.recurrent or config.weight_decay or config.muon),
         has_no_weights or _is_plain_grid(encoder, config),
         sum(map(math.prod, shapes)) <= MOST_WEIGHTS,
         all(side <= WIDEST for shape in shapes for side in shape),

@@ -27,9 +27,9 @@ PROVED_SOURCES = {
     "dqn.py": 0x820AC77F,
     "networks/dense.py": 0xB320D198,
     "networks/encoders.py": 0x2FBC7CBC,
-    "networks/images.py": 0xB7558F3F,
+    "networks/images.py": 0xDD8FE62B,
     "networks/q_network.py": 0x8E8C3295,
-    "optimizers.py": 0x45397DC6,
+    "optimizers.py": 0x3ABF4B24,
     "rules/bootstrap.py": 0x5C953C29,
     "rules/mean.py": 0x1C96BC54,
     "rules/q_function.py": 0x32AD0FB2,
@@ -78,6 +78,7 @@ _CONVOLVING = [
     *_defined_in(images.Image),
     *[(images.Image, name) for _, name in _defined_in(images.Pixels)],
     *[(nn.Conv2d, name) for name in ("__call__", "forward", "_conv_forward")],
+    (images, "with_differences"),
     (F, "conv2d"),
 ]
 _ACTING = [

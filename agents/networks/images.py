@@ -38,6 +38,17 @@ def holds_pixels(space: Any) -> bool:
     return isinstance(space, spaces.Box) and space.low.min() == 0 and space.high.max() == 255
 
 
+def with_differences(stacks: Tensor, gain: int, grey: int) -> Tensor:
+    """Replace each frame but the newest by its change to the next. Frames lie along axis 1.
+
+    The frames of a stack are nearly equal, and a network takes long to learn to subtract them. The
+    result is a picture again: it is `grey` where nothing moved, and is cut off at 0 and 255.
+    """
+    frames = stacks if stacks.is_floating_point() else stacks.to(torch.int16)
+    changes = (frames[:, 1:] - frames[:, :-1]).mul_(gain).add_(grey).clamp_(0, 255)
+    return torch.cat([changes.to(stacks.dtype), stacks[:, -1:]], dim=1)
+
+
 class Pixels(nn.Module):
     """What all encoders of images share. Channels lie last in memory, which runs faster."""
 
@@ -50,8 +61,18 @@ class Pixels(nn.Module):
         self.is_picture = holds_pixels(space) and min(self.size) >= SMALLEST_PICTURE
         # Bytes in a small grid may be pixels, or codes such as MiniGrid's 0 to 10. Both fit a log.
         self.takes_log = holds_pixels(space) and not self.is_picture
+        is_stack = self.is_picture and 0 in channel_axes and space.shape[0] > 1
+        self.gain = config.frame_differences if is_stack else 0
+        # The network reads 0 where nothing moved, unless that would leave the changes no room.
+        self.grey = min(max(round(config.pixel_offset), 64), 191)
         self.uses_bfloat16 = config.bfloat16
         self._config = config
+
+    def _prepared(self, obs: Tensor) -> Tensor:
+        """From observations to floats of shape (rows, channels, height, width)."""
+        if self.gain:
+            obs = with_differences(obs, self.gain, self.grey)
+        return self._scaled(self._channels_last(obs)).permute(0, 3, 1, 2)
 
     def _channels_last(self, obs: Tensor) -> Tensor:
         return obs.permute(self.axis_order).reshape(-1, *self.size, self.channels)
@@ -79,13 +100,12 @@ class Image(Pixels):
 
     def forward(self, obs: Tensor) -> Tensor:
         """From observations to features of shape (rows, features)."""
-        image = self._channels_last(obs)
-        features = self.shortcut(self, image) if self.shortcut else None
-        return self.convolve(image) if features is None else features
+        features = self.shortcut(self, obs) if self.shortcut else None
+        return self.convolve(obs) if features is None else features
 
-    def convolve(self, image: Tensor) -> Tensor:
-        """From (rows, height, width, channels) to (rows, features)."""
-        x = self._scaled(image).permute(0, 3, 1, 2)
+    def convolve(self, obs: Tensor) -> Tensor:
+        """The same, in plain torch."""
+        x = self._prepared(obs)
         with self._precision(x):
             for layer, (left, right, top, bottom) in zip(self.layers, self.pads, strict=True):
                 if (left, top) != (right, bottom):  # Conv2d itself pads both ends alike.

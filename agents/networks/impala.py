@@ -31,7 +31,7 @@ class Impala(Pixels):
 
     def forward(self, obs: Tensor) -> Tensor:
         """From observations to features of shape (rows, features)."""
-        x = self._scaled(self._channels_last(obs)).permute(0, 3, 1, 2)
+        x = self._prepared(obs)
         with self._precision(x):
             x = self.layers(x)
         return x.permute(0, 2, 3, 1).flatten(1).float()

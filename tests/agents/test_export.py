@@ -26,7 +26,15 @@ PARTS = spaces.Dict(
 )
 CASES = {
     "mean": (VECTOR, {}),
-    "categorical": (PARTS, {"distribution": "categorical", "dueling": True, "same_padding": True}),
+    "categorical": (
+        PARTS,
+        {
+            "distribution": "categorical",
+            "dueling": True,
+            "same_padding": True,
+            "frame_differences": 4,
+        },
+    ),
     "quantile": (VECTOR, {"distribution": "quantile", "noisy": True, "layer_norm": True}),
 }
 # Runs every ONNX file in its folder on the arrays beside it, where Relive cannot be imported.

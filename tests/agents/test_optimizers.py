@@ -3,6 +3,7 @@ import math
 import pytest
 import torch
 
+from relive.agents.muon import orthogonalized
 from relive.agents.optimizers import Optimizer
 from relive.configs import AgentConfig
 
@@ -43,3 +44,38 @@ def test_against_torchs_optimizers_with_a_norm_limit(name):
         torch.nn.utils.clip_grad_norm_([weight], 2)
         theirs.step()
     torch.testing.assert_close(after_steps(gradients, optimizer=name, max_grad_norm=2), weight)
+
+
+def with_even_singular_values(matrix):
+    """Muon's five iterations, applied to each singular value by itself."""
+    left, values, right = torch.linalg.svd(matrix.double(), full_matrices=False)
+    values = values / values.norm()
+    for _ in range(5):
+        values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
+    return ((left * values) @ right).float()
+
+
+@pytest.mark.parametrize("shape", [(3, 8), (8, 3)])
+def test_weak_and_strong_directions_come_out_about_as_long(shape):
+    matrix = torch.zeros(shape)
+    matrix[range(3), range(3)] = torch.tensor([500.0, -30, 5])
+    result = orthogonalized(matrix)
+    assert torch.equal(result.sign(), matrix.sign())
+    assert result.diagonal().abs().tolist() == pytest.approx([1, 1, 1], abs=0.33)
+    assert not orthogonalized(torch.zeros(shape)).any()
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_muon_against_its_formula(layout):
+    gradients = torch.randn(4, 3, 2, 2, 2, generator=torch.Generator().manual_seed(0))
+    kernel = torch.ones(3, 2, 2, 2).contiguous(memory_format=layout)
+    optimizer = Optimizer(AgentConfig(muon=True, learning_rate=0.1, weight_decay=0.5))
+    mean = torch.zeros(3, 8)
+    expected = torch.ones(3, 8)
+    for gradient in gradients:
+        kernel.grad = gradient.clone()
+        optimizer.step({"kernel": kernel})
+        mean = 0.9 * mean + 0.1 * gradient.flatten(1)
+        direction = with_even_singular_values(0.9 * mean + 0.1 * gradient.flatten(1))
+        expected = (1 - 0.1 * 0.5) * expected - 0.1 * 0.3 * math.sqrt(8) * direction
+    torch.testing.assert_close(kernel.flatten(1), expected, atol=1e-4, rtol=0)

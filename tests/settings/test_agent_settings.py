@@ -85,6 +85,8 @@ def test_train_hands_the_agent_every_one_of_its_settings():
         "same_padding": True,
         "pixel_offset": 9.0,
         "pixel_scale": 8.0,
+        "frame_differences": 3,
+        "muon": True,
         "init": "xavier",
         "shared_bias": True,
         "encoder_grad_scale": 0.5,
@@ -323,6 +325,50 @@ def test_pixels_are_shifted_and_then_divided(fused, space):
     raw = make_agent(space, pixel_offset=0, pixel_scale=1, **settings)
     levels = example(space) // 4
     assert scaling.values(100 + 2 * levels) == pytest.approx(raw.values(levels), abs=1e-3)
+
+
+@pytest.mark.setting("frame_differences")
+@pytest.mark.parametrize("encoder", [{"fused": True}, {"fused": False}, {"impala_width": 1}])
+@pytest.mark.parametrize(
+    ("shape", "dtype", "offset", "grey"),
+    [
+        ((3, 36, 36), np.uint8, 87, 87),
+        ((3, 36, 36, 3), np.uint8, 0, 64),
+        ((3, 36, 36), "f", 255, 191),
+    ],
+)
+def test_a_stack_is_seen_as_its_changes_and_its_newest_frame(encoder, shape, dtype, offset, grey):
+    space = spaces.Box(0, 255, shape, dtype)
+    settings = {"convolutions": [[16, 4, 4]], "pixel_offset": offset} | encoder
+    stack = example(space)
+    first, second, newest = stack.astype(float)
+    seen = np.clip([grey + 2 * (second - first), grey + 2 * (newest - second), newest], 0, 255)
+    values = make_agent(space, frame_differences=2, **settings).values(stack)
+    expected = make_agent(space, **settings).values(seen.astype(dtype))
+    assert values == pytest.approx(expected, abs=1e-6)
+
+
+@pytest.mark.parametrize("shape", [(1, 36, 36), (36, 36), (36, 36, 3), (4, 6, 6), (4, 8)])
+def test_what_is_no_stack_of_pictures_has_no_differences(shape):
+    space = spaces.Box(0, 255, shape, np.uint8)
+    obs = example(space)
+    values = make_agent(space, frame_differences=2).values(obs)
+    assert np.array_equal(values, make_agent(space).values(obs))
+
+
+@pytest.mark.setting("muon")
+@on_both_paths
+@pytest.mark.parametrize("space", [PICTURE, GRID])
+def test_muon_steps_the_kernels_evenly_and_leaves_the_rest_to_adam(fused, space):
+    settings = {"convolutions": [[16, 2, 2]], "hidden": [8], "fused": fused, "learning_rate": 0.1}
+    batch = one_step(reward=5, obs=example(space))
+    adam = descent(make_agent(space, **settings), batch)
+    muon = descent(make_agent(space, muon=True, **settings), batch)
+    kernel = muon.pop("encoder.layers.0.weight").reshape(16, -1)
+    lengths = np.linalg.svd(kernel, compute_uv=False) / (0.1 * 0.3 * math.sqrt(16))
+    assert lengths == pytest.approx(np.ones_like(lengths), abs=0.33)
+    for name, step in muon.items():
+        np.testing.assert_allclose(step, adam[name], atol=1e-3)
 
 
 @pytest.mark.setting("encoder_grad_scale")

@@ -91,9 +91,11 @@ LAYERS = st.tuples(st.sampled_from([16, 48]), st.integers(1, 5), st.integers(1, 
     count=st.integers(1, 9),
     changes=st.sampled_from([1, 20]),
     parts=st.integers(1, 3),
+    gain=st.sampled_from([0, 4, 64]),
 )
-def test_any_layers(shape, convolutions, same_padding, count, changes, parts):
-    encoders = both(shape, convolutions=convolutions, same_padding=same_padding, pixel_offset=87)
+def test_any_layers(shape, convolutions, same_padding, count, changes, parts, gain):
+    layers = {"convolutions": convolutions, "same_padding": same_padding}
+    encoders = both(shape, **layers, pixel_offset=87, frame_differences=gain)
     images = scenes(count, shape, changes)
     assume(nearest_to_zero(encoders[1], images) > 2e-8)  # Rounding would decide that unit's ReLU.
     assert_same(*encoders, images, parts)
