@@ -14,6 +14,7 @@ from .baseline import random_returns
 from .callbacks.base import Callback, hooks_of
 from .callbacks.checkpoints import Checkpoints
 from .callbacks.crowding import AllThreads, Crowding
+from .callbacks.forecast import Forecast
 from .callbacks.fresh_statistics import FreshStatistics
 from .callbacks.held_out import HeldOut
 from .callbacks.learning_rate import LearningRate
@@ -56,6 +57,7 @@ class Session:
             *([LearningRate()] if run.config.learning_rate_steps else []),
             *([FreshStatistics()] if run.player.statistics else []),
             *writers,
+            *([] if quiet else [Forecast()]),
             *([] if run.config.has_an_env else [HeldOut()]),
             Status(),
             theirs,
