@@ -1,11 +1,10 @@
 """Naming the protocol that a run follows, so that a report averages only like with like."""
 
-import functools
 import json
 from collections.abc import Iterable
 
-from .earlier import EARLIER
-from .files import PRESETS, load
+from .earlier import versions
+from .files import PRESETS
 from .schema import Config, settings_that
 
 # A run records its nearest preset as it starts. Those of release 1 did not, so they are named after
@@ -16,34 +15,44 @@ FIRST_PRESETS = (
     "sb3-acrobot", "sb3-atari", "sb3-cartpole", "sb3-lunarlander", "sb3-mountaincar",
 )  # fmt: skip
 
-_preset = functools.cache(load)
-
 
 def protocol_of(config: Config, preset: str = "") -> str:
     """A preset, by default the nearest, followed by each setting in which `config` departs from it.
 
+    >>> from relive.configs import load
     >>> protocol_of(load("der", n_step=5, seed=3))
     'der n_step=5'
     """
-    preset = preset or nearest_preset(config, PRESETS)
+    name, base = _nearest_version(config, preset or nearest_preset(config, PRESETS))
     changes = [
         f"{key}={json.dumps(getattr(config, key), ensure_ascii=False)}"
-        for key in _departures(config, preset)
+        for key in _departures(config, base)
     ]
-    return " ".join([preset, *changes])
+    return " ".join([name, *changes])
+
+
+def config_named(name: str) -> Config | None:
+    """The settings that the first word of a protocol stands for, if it is a preset's name."""
+    matches = (base for preset in PRESETS for own, base in versions(preset) if own == name)
+    return next(matches, None)
 
 
 def nearest_preset(config: Config, presets: Iterable[str]) -> str:
     """The one from which `config` departs in the fewest settings, and then the one with its env."""
-    return min(presets, key=lambda p: (len(_departures(config, p)), _preset(p).env != config.env))
+
+    def distance(preset: str) -> tuple[int, bool]:
+        _, base = _nearest_version(config, preset)
+        return len(_departures(config, base)), base.env != config.env
+
+    return min(presets, key=distance)
 
 
-def _departures(config: Config, preset: str) -> list[str]:
+def _nearest_version(config: Config, preset: str) -> tuple[str, Config]:
+    return min(versions(preset), key=lambda version: len(_departures(config, version[1])))
+
+
+def _departures(config: Config, base: Config) -> list[str]:
     keys = settings_that("in_protocol")
     if not config.overlap:  # Learning in turn is the exact order, so it departs from no preset.
         keys.remove("overlap")
-    departures = [key for key in keys if getattr(config, key) != getattr(_preset(preset), key)]
-    earlier = EARLIER.get(preset, {})
-    if all(getattr(config, key) == value for key, value in earlier.items()):
-        return [key for key in departures if key not in earlier]  # The run is from before them.
-    return departures
+    return [key for key in keys if getattr(config, key) != getattr(base, key)]

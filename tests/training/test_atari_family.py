@@ -147,6 +147,7 @@ def test_all_the_later_parts_combine_and_resume_exactly(overlap):
     settings |= {"reset_every": 40, "weight_decay": 0.1, "munchausen": 0.9, "noisy": True}
     settings |= {"distribution": "implicit", "atoms": 3, "dueling": True, "batch_size": 2}
     settings |= {"impala_width": 1, "impala_pool": 2, "spectral_norm": True, "threads": 1}
+    settings |= {"muon": True, "frame_differences": 4}
     env = partial(Drift, picture(2, 36, 36), 9)
     in_legs(env, settings, [80, 106, 140])
     assert_same_run("legs", train(env, **settings).folder)

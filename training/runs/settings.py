@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ...configs import Config, ConfigError
-from ...configs.earlier import predates
+from ...configs.earlier import changed_since
 from ...configs.files import (
     PRESETS,
     anchored,
@@ -115,12 +115,9 @@ def for_resumed_run(folder: Path, source: Any, settings: dict[str, Any]) -> Conf
 
 def keeping_earlier(asked: dict[str, Any], saved: Config) -> dict[str, Any]:
     """`asked`, without the changes that a preset has had since the run began."""
-    return {
-        key: value
-        for key, value in asked.items()
-        # A preset's overlap is also dropped for a user's network, so a run always keeps its own.
-        if key != "overlap" and not predates(key, getattr(saved, key), value)
-    }
+    # A preset's overlap is also dropped for a user's network, so a run always keeps its own.
+    kept = changed_since(saved, asked) | {"overlap"}
+    return {key: value for key, value in asked.items() if key not in kept}
 
 
 def require_same(asked: dict[str, Any], saved: dict[str, Any], owner: str) -> None:

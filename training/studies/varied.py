@@ -5,7 +5,8 @@ import re
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
-from ...configs.files import PRESETS, as_written, load
+from ...configs.files import as_written
+from ...configs.protocols import config_named
 
 Key = TypeVar("Key")
 CHANGE = re.compile(r" (\w+)=")
@@ -33,10 +34,11 @@ def varied(protocols: Iterable[str]) -> dict[str, dict[str, str]]:
     """For each protocol, its values of the settings in which they differ. They share a preset."""
     parts = {protocol: split(protocol) for protocol in protocols}
     presets = {preset for preset, _ in parts.values()}
-    if len(presets) > 1 or not presets <= PRESETS.keys():
+    base = config_named(*presets) if len(presets) == 1 else None
+    if base is None:
         return {}
     # A name leaves out a value that is the preset's own.
-    defaults = {key: json.dumps(value) for key, value in as_written(load(*presets)).items()}
+    defaults = {key: json.dumps(value) for key, value in as_written(base).items()}
     values = {protocol: defaults | changes for protocol, (_, changes) in parts.items()}
     keys = [key for key in defaults if len({own[key] for own in values.values()}) > 1]
     return {protocol: {key: own[key] for key in keys} for protocol, own in values.items()}

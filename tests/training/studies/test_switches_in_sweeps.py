@@ -9,7 +9,9 @@ from helpers import QUICK, ROOT, filled, flags, relive
 from relive.configs import load
 from relive.configs.files import to_toml
 from relive.training import train
+from relive.training.errors import RunError
 from relive.training.studies import estimate, plan, scores, sweep, worker
+from relive.training.studies.varied import varied
 
 BITS = f"{ROOT}/examples/bit_flipping.py:BitFlipping"
 OFFLINE = {"offline": True, "preload": "log.relive", "steps": 20, "hidden": [8]}
@@ -19,6 +21,11 @@ SWITCHES = {
     "offline": OFFLINE,
     "shown": QUICK | {"preload": "log.relive", "demonstration_share": 0.25, "steps": 100},
 }
+
+FIRST_ATARI = {
+    "n_step": 4, "augment_shift": 0, "double": True, "frame_differences": 0, "muon": False,
+    "learning_rate": 5e-4, "learning_rate_end": 0, "learning_rate_steps": 0, "weight_decay": 0,
+}  # fmt: skip
 
 
 @pytest.fixture(autouse=True)
@@ -63,3 +70,32 @@ def test_a_run_from_before_a_change_to_its_preset_keeps_its_settings_and_its_nam
     assert not sweep._is_finished(plan.Job("run", load("der")), Path())
     assert scores.unstarted(earlier).protocol == "der"
     assert scores.unstarted(load("der", skip_newest=0)).protocol == "der skip_newest=0"
+
+
+@pytest.mark.parametrize("source", [None, "atari"])
+def test_an_atari_run_of_the_first_release_keeps_its_settings_and_its_name(source):
+    earlier = load("atari", **FIRST_ATARI)
+    Path("run").mkdir()
+    Path("run/config.toml").write_text(to_toml(earlier))
+    resumed = sweep.settings.for_resumed_run(Path("run"), source, {})
+    assert {key: getattr(resumed, key) for key in FIRST_ATARI} == FIRST_ATARI
+    assert not sweep._is_finished(plan.Job("run", load("atari")), Path())
+
+
+def test_reports_keep_the_two_versions_of_atari_apart():
+    for settings, name, n_step in [(FIRST_ATARI, "atari", "4"), ({}, "atari-v2", "5")]:
+        configs = load("atari", **settings), load("atari", **settings | {"n_step": 9})
+        names = [scores.unstarted(config).protocol for config in configs]
+        assert names == [name, f"{name} n_step=9"]
+        assert list(varied(names).values()) == [{"n_step": n_step}, {"n_step": "9"}]
+
+
+def test_a_users_change_is_not_taken_for_a_presets():
+    Path("run").mkdir()
+    Path("run/config.toml").write_text(to_toml(load("general", learning_rate=5e-4)))
+    with pytest.raises(RunError, match="learning_rate is 0.0005"):
+        sweep._is_finished(plan.Job("run", load("general", learning_rate=1e-3)), Path())
+
+
+def test_pong_fast_keeps_the_settings_that_it_was_tuned_with():
+    assert {key: getattr(load("pong-fast"), key) for key in FIRST_ATARI} == FIRST_ATARI
