@@ -61,6 +61,7 @@ CASES = [
     ("The fused update", without_fusing, "minatar", "MinAtar/Breakout-v0"),
     ("Convolutions", without_convolutions, "pong-fast", "ALE/Pong-v5"),
     ("Convolutions", without_convolutions, "pong-fast", "ALE/BattleZone-v5"),
+    ("Convolutions", without_convolutions, "atari", "ALE/Breakout-v5"),
     ("Convolutions", without_convolutions, "sb3-atari", "ALE/Pong-v5"),
     ("Convolutions", without_convolutions, "sb3-atari", "ALE/BattleZone-v5"),
     ("RMSprop", without_rmsprop, "nature", "ALE/Pong-v5"),

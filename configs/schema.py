@@ -308,7 +308,10 @@ class Config(EvalConfig, AgentConfig, ScheduleConfig, MemoryConfig, EnvConfig, R
         if self.stop_early and self.score != "best":
             raise ConfigError("stop_early keeps the best agent in validation: set score to 'best'")
         if self.learning_rate_end and not self.learning_rate_steps:
-            raise ConfigError("learning_rate_end needs learning_rate_steps, the step to reach it")
+            raise ConfigError(
+                "learning_rate_end needs learning_rate_steps, the step to reach it. "
+                "For a fixed rate, set both to 0"
+            )
         if self.offline:
             self._require_fit_for_offline()
         if self.actors and self.overlap:

@@ -203,7 +203,8 @@ def test_the_learning_rate_falls_linearly_on_either_path(fused):
     assert (moves[52] - moves[50]).abs().max().item() == pytest.approx(0.0075, rel=1e-3)
     assert torch.equal(moves[200], moves[400]) and not torch.equal(moves[198], moves[200])
     assert ("compiled update" in result.summary["learning_path"]) == fused
-    higher = train(**QUICK | schedule | {"learning_rate_end": 0.02})
+    with pytest.warns(match=r"will rise from 0\.01 to 0\.02"):
+        higher = train(**QUICK | schedule | {"learning_rate_end": 0.02})
     assert logged(higher.folder, "learning_rate")[-1] == 0.02
     with pytest.raises(ConfigError, match="needs learning_rate_steps"):
         train(learning_rate_end=1e-5)
