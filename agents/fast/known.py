@@ -27,7 +27,7 @@ PROVED_SOURCES = {
     "dqn.py": 0x820AC77F,
     "networks/dense.py": 0xB320D198,
     "networks/encoders.py": 0x2FBC7CBC,
-    "networks/images.py": 0xDD8FE62B,
+    "networks/images.py": 0xF3AE7659,
     "networks/q_network.py": 0x8E8C3295,
     "optimizers.py": 0x3ABF4B24,
     "rules/bootstrap.py": 0x5C953C29,

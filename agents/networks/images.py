@@ -44,7 +44,7 @@ def with_differences(stacks: Tensor, gain: int, grey: int) -> Tensor:
     The frames of a stack are nearly equal, and a network takes long to learn to subtract them. The
     result is a picture again: it is `grey` where nothing moved, and is cut off at 0 and 255.
     """
-    frames = stacks if stacks.is_floating_point() else stacks.to(torch.int16)
+    frames = stacks.float()  # Bytes would wrap around, and ONNX Runtime cannot clip int16.
     changes = (frames[:, 1:] - frames[:, :-1]).mul_(gain).add_(grey).clamp_(0, 255)
     return torch.cat([changes.to(stacks.dtype), stacks[:, -1:]], dim=1)
 
