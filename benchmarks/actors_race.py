@@ -85,7 +85,8 @@ class Recorded:
 
 
 def intake(game: str) -> None:
-    config = for_new_run("atari", {"env": game, "actors": 1, "threads": 1, "learning_starts": 256})
+    changes = {"env": game, "actors": 1, "threads": 1, "learning_starts": 256}
+    config = for_new_run("pong-fast", changes)
     rows = config.num_envs * config.piece_steps
     rates = []
     pieces: list[bytes] = []

@@ -58,7 +58,7 @@ def races(release: str | None) -> dict[str, dict[str, Contender]]:
         "der": ours("der") | overlapped("der"),
         "general": ours("general") | overlapped("general"),
         "cartpole": ours("cartpole") | overlapped("cartpole"),
-        "compact": ours("atari") | one("compact", "atari", {"compact": True}),
+        "compact": ours("pong-fast") | one("compact", "pong-fast", {"compact": True}),
         "slow env": env_alone | ours("general", SLOW),
     }
     return table | {preset + HELD: on_one_thread(preset) | ours(preset) for preset in PRESETS}
