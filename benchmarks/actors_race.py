@@ -4,7 +4,7 @@
 
 slow: the steps a second of 1 and 16 actors, on an env that sleeps 10 ms a step. It starts a Ray.
 intake: for Atari, an actor's rate, the bytes that it sends, and the rate at which the learner
-stores them, with no updates and with those of the `atari` preset. It needs no Ray.
+stores them, with no updates and with those of `pong-fast`. It needs no Ray.
 """
 
 import argparse
