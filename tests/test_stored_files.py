@@ -1,4 +1,4 @@
-"""What users stored with release 1 (f6bcf7d) opens, and its checkpoints resume."""
+"""What users stored with release 1 (f6bcf7d) and 2 (75032a7) opens, and their runs resume."""
 
 import json
 import shutil
@@ -63,3 +63,26 @@ def test_its_runs_go_on_where_their_envs_are_now_stepped_in_another_way(name):
     before = metrics("run")
     assert len(train(out="run", resume=True, steps=240).memory) == 240
     assert metrics("run")[: len(before)] == before
+
+
+SECOND = FIXTURES / "release-2"
+
+
+@pytest.mark.parametrize("name", sorted(p.parent.name for p in SECOND.glob("*/expected.json")))
+def test_a_run_of_release_2_opens_and_goes_on_as_it_would_have(name):
+    shutil.copytree(SECOND / name, "run")
+    expected = json.loads(Path("run/expected.json").read_text())
+    agent = DQN.load("run")
+    moved = {"memory_directory": "run/frames"} if name == "directory" else {}
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "The env did not repeat")
+        further = train(out="run", resume=True, steps=expected["step"] + 40, **moved)
+    states, start = further.memory.transitions(0, 3).obs, agent.new_state(3)
+    np.testing.assert_allclose(agent.values(states, state=start), expected["values"], atol=1e-5)
+    assert further.summary["resumed_from_step"] == expected["step"]
+    assert len(metrics("run")) == expected["lines_40_steps_on"]
+    if name == "own-rule" and not torch.__version__.startswith("2.13."):
+        pytest.skip("the fixture's rule drew from torch 2.13, and others draw differently")
+    assert further.memory.transitions(-40).action.tolist() == expected["actions_40_steps_on"]
+    values = further.agent.values(states, state=start)
+    np.testing.assert_allclose(values, expected["values_40_steps_on"], atol=1e-4)
