@@ -4,11 +4,11 @@ import copy
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
+from torch import Tensor
 
+from .copying import Detaching, foreign_hooks
 from .dqn import DQN
-from .guard import HOOKS, Snapshot
+from .guard import Snapshot
 
 
 class ActingCopy:
@@ -31,18 +31,15 @@ class ActingCopy:
                 for ours, theirs in self._pairs:
                     ours.copy_(theirs)
             return
-        with _Detaching():
+        with Detaching():
             self.agent = copy.deepcopy(self._original, {id(part): part for part in self._shared()})
         self._snapshot = Snapshot((online,), watches_gradients=False)
         self._pairs = list(zip(self.agent.online.tensors, online.tensors, strict=True))
 
     def _shared(self) -> list[Any]:
         """What acting does not change, and what may be impossible to copy."""
-        layers = [*self._original.online.modules(), *self._original.target.modules()]
-        hooks = [h for layer in layers for name in HOOKS for h in getattr(layer, name).values()]
-        # A hook that is a layer's own method must be bound to the copy of that layer.
-        others = [h for h in hooks if not isinstance(getattr(h, "__self__", None), nn.Module)]
-        return [self._original.rule, *others]
+        original = self._original
+        return [original.rule, *foreign_hooks(original.online), *foreign_hooks(original.target)]
 
     def state_dict(self) -> dict[str, Tensor]:
         """The copy's weights, or nothing if there is no copy yet."""
@@ -53,14 +50,3 @@ class ActingCopy:
         if state:
             self.refresh()
             self.agent.online.load_state_dict(state)
-
-
-class _Detaching(TorchFunctionMode):
-    """A network may keep activations from its last pass, and torch refuses to copy those."""
-
-    def __torch_function__(
-        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        if function is Tensor.__deepcopy__ and not args[0].is_leaf:
-            return args[0].detach()
-        return function(*args, **kwargs or {})

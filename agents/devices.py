@@ -1,5 +1,7 @@
 """Choosing a device, and putting arrays on it."""
 
+import warnings
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -8,14 +10,25 @@ from ..memory.nest import Nest, map_leaves
 
 
 def find_device(name: str | torch.device) -> torch.device:
-    """The device called `name`, where "auto" is a GPU if there is one."""
+    """Return the device called `name`, where "auto" is a GPU if there is one that works."""
     if name == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        try:
+            return find_device("cuda" if torch.cuda.is_available() else "cpu")
+        except ValueError as error:
+            warnings.warn(f"Using the CPU, because {error}", stacklevel=1)
+            return torch.device("cpu")
     kind, _, index = str(name).partition(":")
     if kind not in ("cpu", "cuda") or not (index or "0").isdecimal():
         raise ValueError(f"device must be auto, cpu, cuda or cuda:N, not {name!r}")
     if kind == "cuda" and int(index or 0) >= torch.cuda.device_count():
         raise ValueError(f"torch finds no GPU called {name}. Use the device cpu or auto.")
+    try:
+        torch.ones(1, device=name).add_(1).item()
+    except RuntimeError as error:
+        raise ValueError(
+            f"this build of torch cannot compute on {name} ({str(error).splitlines()[0]}). "
+            "Install one that supports the card, or use the device cpu."
+        ) from None
     return torch.device(name)
 
 

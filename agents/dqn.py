@@ -3,7 +3,7 @@
 import copy
 import os
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,21 +13,24 @@ from torch import Tensor, nn
 from ..configs import AgentConfig, Config
 from ..memory import Batch, checks
 from ..memory.nest import Nest
-from . import export, fast, model_file
+from . import export, fast, habits, model_file
 from .actions import Actions
 from .brief import in_brief
+from .copying import own_copies
 from .devices import find_device
 from .inputs import Transitions
 from .networks import QNetwork
 from .optimizers import Optimizer
 from .rules import Rule, built_in_rule
 from .rules.base import check_loss
+from .rules.masking import masked_loss
 from .rules.q_function import HandOut
 from .rules.stand_in import StandIn
 from .rules.unrolled import q_function_for
 from .sequence_inputs import inputs_for
 
 Encoder = nn.Module | Callable[[Space], nn.Module] | None
+UNDISCOUNTED_STEPS = 1_000  # For which a reward is taken to recur, where gamma is 1.
 
 
 class Noises(NamedTuple):
@@ -52,8 +55,8 @@ class DQN:
         device: Where the networks are, such as "cpu" or "cuda".
         network: Replaces the encoder that follows from the space. It is a torch module from
             observations to features of shape (rows, features), or a function that makes one from
-            the space. The dense layers come on top of it. A module is trained in place.
-        rule: A `Rule` that replaces the built-in learning rule.
+            the space. The dense layers come on top of it. The agent trains a copy of it.
+        rule: A `Rule` that replaces the built-in learning rule. The agent keeps a copy, as `rule`.
 
     Attributes:
         online: The network that acts and learns. It is an ordinary torch module.
@@ -90,28 +93,39 @@ class DQN:
         self._rng = np.random.default_rng(seed)
         self._actions = Actions(action_space)
         self._inputs = inputs_for(observation_space, self._actions, config)
-        self.rule = _rule_for(config, rule)
-        self.online = self._new_network(network)
+        self.online, self.rule = self._new_network_and_rule(network, _rule_for(config, rule))
         if device == "auto" and fast.is_small(self.online, config):
             device = "cpu"  # It is too little work to send to a GPU.
         self.device = find_device(device)
         self.rule.to(self.device)
         self.online.to(self.device).eval()
-        self.target = copy.deepcopy(self.online).requires_grad_(False)
+        # Moving the copy also lays a GRU's weights out as cuDNN wants them.
+        self.target = copy.deepcopy(self.online).to(self.device).requires_grad_(False)
         self.loss = torch.zeros((), device=self.device)
         self._optimizer = Optimizer(config)
         self._hand_out: HandOut | None = None  # Set while another thread can help with an update.
         self._path = fast.choose(self)
 
-    def _new_network(self, network: Any) -> QNetwork:
+    def _new_network_and_rule(self, network: Any, rule: Rule) -> tuple[QNetwork, Rule]:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(int(self._rng.integers(2**63)))
             is_ready = network is None or isinstance(network, nn.Module)
             encoder = network if is_ready else network(self.observation_space)
-            return QNetwork(self.observation_space, self._actions.count, self.config, encoder)
+            encoder, rule = own_copies(encoder, rule)
+            return QNetwork(self.observation_space, self._actions.count, self.config, encoder), rule
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({in_brief(self)})"
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if type(self) is DQN and name not in ("loss", "rule", "device", "learning_rate"):
+            habits.refuse_setting("agent", name)
+        super().__setattr__(name, value)
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            raise habits.no_such_attribute(self, name)
 
     # Learning
 
@@ -125,12 +139,24 @@ class DQN:
         Returns:
             The error of each transition, in the shape of `batch.key`, for `update_priorities`.
         """
+        if not isinstance(batch, Batch):
+            raise TypeError(f"learn takes a memory's Batch, not {batch!r:.80}. {habits.TO_TRAIN}")
         transitions = self._inputs.transitions(batch, checks.count("updates", updates))
+        if self.online.return_bounds is not None:
+            self._cover_returns(transitions)
         rows = len(transitions.action) // updates
         noises = tuple(self._draw_noises(rows) for _ in range(updates))
         # This calls `_burst` with tensors, unless a proved equal of it can run instead.
         self.loss, errors = self._path.learn(self, transitions, noises)
         return self._inputs.errors_of(batch, errors)
+
+    def _cover_returns(self, batch: Transitions) -> None:
+        """Let the atoms span what each reward would add up to, if it came at every step."""
+        bounds = batch.reward / np.where(
+            batch.discount < 1, 1 - batch.discount, 1 / UNDISCOUNTED_STEPS
+        )
+        for network in (self.online, self.target):
+            network.cover_returns(bounds.min().item(), bounds.max().item())
 
     def _burst(self, transitions: Transitions, noises: tuple[Noises, ...]) -> tuple[Tensor, Tensor]:
         batches = transitions.split(len(noises))
@@ -146,7 +172,7 @@ class DQN:
         target = q_function_for(batch, self.target, noises.target, levels=noises.target_levels)
         if self._hand_out:
             target.look_ahead(batch.next_obs, self._hand_out)
-        result = self.rule.loss(online, target, batch)
+        result = masked_loss(self.rule, online, target, batch)
         losses, errors = check_loss(self.rule, result, len(batch.action))
         loss = (losses * batch.weight).mean()
         self._optimizer.minimize(loss, self._parameters())
@@ -277,6 +303,7 @@ class DQN:
         has_own_rule = type(self.rule) is not type(built_in_rule(self.config))
         model_file.write(model_file.describe(self, has_own_rule), path)
 
+    @habits.only_on_the_class
     @classmethod
     def load(
         cls,
@@ -298,7 +325,7 @@ class DQN:
         if model.has_own_network and network is None:
             raise ValueError(f"{path} was trained with your own network. Pass it again as network=")
         if model.has_own_rule and rule is None:
-            rule = StandIn(built_in_rule(model.config))
+            rule = StandIn()
         spaces = model.observation_space, model.action_space
         options: dict[str, Any] = {"rule": rule} if rule else {}  # A subclass may not take one.
         agent = cls(*spaces, model.config, device=device, network=network, **options)
@@ -308,7 +335,8 @@ class DQN:
 
     def export(self, path: str | os.PathLike[str]) -> None:
         """Write a file that gives `values` without Relive: .onnx, or .pt2 for `torch.export`."""
-        export.write(self.online, self.observation_space, self.env_setup, path)
+        setup = model_file.shareable_setup(self.env_setup)
+        export.write(self.online, self.observation_space, setup, path)
 
 
 def _rule_for(config: AgentConfig, rule: Rule | None) -> Rule:

@@ -77,6 +77,9 @@ def _as_pt2(module: QValues, example: dict[str, Nest], setup: str) -> bytes:
     arguments = tuple(example.values())
     program = torch.export.export(module, arguments, dynamic_shapes=_any_batch_size(example))
     program._example_inputs = None  # They would be stored as a pickle.
+    for graph in program.graph_module.modules():
+        for node in graph.graph.nodes if isinstance(graph, torch.fx.GraphModule) else ():
+            node.meta.pop("stack_trace", None)  # It names files of this machine.
     file = io.BytesIO()
     torch.export.save(program, file, extra_files={SETUP: setup})
     return file.getvalue()
@@ -97,6 +100,9 @@ def _as_onnx(module: QValues, example: dict[str, Nest], setup: str) -> bytes:
         dynamo=True,
         verbose=False,
     )
+    for graph in (program.model.graph, *program.model.functions.values()):
+        for node in graph.all_nodes():
+            node.metadata_props.clear()  # Their stack traces name files of this machine.
     program.model.metadata_props[SETUP] = setup
     return program.model_proto.SerializeToString()
 

@@ -13,7 +13,8 @@ from .devices import on_device
 from .dqn import DQN
 from .model_file import require_fit
 from .networks.encoders import Custom
-from .rules import Categorical, Mean, Munchausen, Quantile, Rule
+from .rules import Categorical, Mean, Munchausen, Quantile
+from .rules.masking import masked_loss
 from .rules.q_function import HandOut
 from .rules.unrolled import q_function_for
 
@@ -113,7 +114,7 @@ def errors_on(agent: DQN, batch: Batch) -> np.ndarray:
 def _judge(agent: DQN, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
     transitions = on_device(agent._inputs.transitions(batch), agent.device)
     online, target = (q_function_for(transitions, net) for net in (agent.online, agent.target))
-    return agent.rule.loss(online, target, transitions)
+    return masked_loss(agent.rule, online, target, transitions)
 
 
 def state_dict(agent: DQN) -> dict[str, Any]:
@@ -151,8 +152,3 @@ def load_state_dict(agent: DQN, state: dict[str, Any]) -> None:
     agent._optimizer.load_state_dict(averages, parameters)
     agent.learning_rate = state["learning_rate"]
     agent._rng.bit_generator.state = state["generator"]
-
-
-def made_with(rule: Rule) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """The arguments that the rule's class was called with."""
-    return vars(rule)["_made_with"]

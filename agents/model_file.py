@@ -13,6 +13,7 @@ from gymnasium import Space
 from torch import Tensor
 
 from ..configs import AgentConfig
+from ..configs.privacy import redacted
 from ..memory.atomic import replacing
 from .networks.encoders import Custom
 from .space_json import space_from_json, space_to_json
@@ -44,8 +45,16 @@ def describe(agent: Any, has_own_rule: bool) -> Model:
         agent.config,
         isinstance(agent.online.encoder, Custom),
         has_own_rule,
-        agent.env_setup,
+        shareable_setup(agent.env_setup),
     )
+
+
+def shareable_setup(env_setup: dict[str, Any]) -> dict[str, Any]:
+    """Return an agent's `env_setup` without the paths and the text arguments of its wrappers."""
+    if "wrappers" not in env_setup.get("settings", {}):
+        return env_setup
+    wrappers = redacted("wrappers", env_setup["settings"]["wrappers"])
+    return env_setup | {"settings": env_setup["settings"] | {"wrappers": wrappers}}
 
 
 def to_bytes(tensors: dict[str, Tensor], metadata: dict[str, str] | None = None) -> bytes:
@@ -115,6 +124,11 @@ def _checked_model(about: dict[str, Any], weights: dict[str, Tensor]) -> Model:
 
 def give_weights(weights: dict[str, Tensor], agent: Any, source: str) -> None:
     """Load them into both networks of a DQN, or else name the layers that do not fit."""
+    if agent.online.return_bounds is not None and "return_bounds" not in weights:
+        raise ValueError(
+            f"{source} has no atoms that follow the rewards. If it is categorical, give the "
+            "value_min and value_max that it was trained with, such as -10 and 10."
+        )
     require_fit(weights, agent.online.state_dict(), source)
     agent.online.load_state_dict(weights)
     agent.target.load_state_dict(weights)

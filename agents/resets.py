@@ -9,6 +9,7 @@ from torch import nn
 from .dqn import DQN
 from .networks import QNetwork
 from .networks.encoders import Custom
+from .networks.impala import estimate_spectral_norms
 
 HEADS = ("advantage", "value")
 
@@ -31,6 +32,7 @@ def shrink_and_perturb(agent: DQN, keep: float, seed: int) -> None:
                     raise ValueError(f"{name} was changed, so no reset can draw it anew")
                 kept = 0.0 if name.startswith(HEADS) else keep
                 weights[name].lerp_(fresh[name].to(agent.device), 1 - kept)
+            estimate_spectral_norms(network)
     for averages in agent._optimizer.state_dict().values():
         torch._foreach_zero_(list(averages.values()))
 

@@ -62,7 +62,7 @@ def defaults_of(name: str) -> str:
 
 def _value_in(preset: str, name: str) -> str:
     value = getattr(_preset(preset), name)
-    return "none" if value == -LARGEST else _inline(value)
+    return "none" if value in (-LARGEST, LARGEST) else _inline(value)
 
 
 def _lineage(path: Path) -> list[Path]:

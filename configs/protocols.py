@@ -7,6 +7,8 @@ from .earlier import versions
 from .files import PRESETS
 from .schema import Config, settings_that
 
+ATOMS = ("value_min", "value_max")
+
 # A run records its nearest preset as it starts. Those of release 1 did not, so they are named after
 # the presets that it had, and a later preset renames none of them.
 FIRST_PRESETS = (
@@ -55,4 +57,6 @@ def _departures(config: Config, base: Config) -> list[str]:
     keys = settings_that("in_protocol")
     if not config.overlap:  # Learning in turn is the exact order, so it departs from no preset.
         keys.remove("overlap")
+    if config.distribution != "categorical":  # Every stored config has values for them.
+        keys = [key for key in keys if key not in ATOMS]
     return [key for key in keys if getattr(config, key) != getattr(base, key)]

@@ -54,8 +54,8 @@ class RunConfig(Settings):
         (), "keys of an episode's last info, such as is_success, to log and to report"
     )
     tensorboard: bool = incidental(False, "also write TensorBoard events")
-    callbacks: tuple[Any, ...] = incidental(
-        (), 'each "file.py:Class" or {name = "file.py:Class", ...}', names="code"
+    callbacks: tuple[Any, ...] = setting(
+        (), 'each "file.py:Class" or {name = "file.py:Class", ...}', may_change=True, names="code"
     )
 
 
@@ -170,8 +170,10 @@ class AgentConfig(Settings):
         "none", "learn the return's mean, or its distribution (C51, QR-DQN, IQN)"
     )
     atoms: int = setting(51, "atoms or quantiles of a distribution", 2, 1024)
-    value_min: float = setting(-10.0, "categorical: the lowest atom", -1e30, 1e30)
-    value_max: float = setting(10.0, "categorical: the highest atom", -1e30, 1e30)
+    value_min: float = setting(
+        -LARGEST, "categorical: the lowest atom; by default it follows the rewards", -1e30, 1e30
+    )
+    value_max: float = setting(LARGEST, "categorical: the highest atom, likewise", -1e30, 1e30)
     noisy: bool = setting(False, "explore with factorised noise in the dense layers")
     noise_sigma: float = setting(0.5, "the first scale of that noise", 0, 100)
     noise_truncated: bool = setting(False, "draw that noise from a normal cut off at 2")
@@ -255,7 +257,7 @@ class EvalConfig(Settings):
     eval_env: str = setting("", "validate and score on this env instead", names="code")
     eval_env_kwargs: dict = setting({}, "keyword arguments of the env that is scored")
     eval_max_steps: int = setting(
-        27_000, "cut evaluation episodes at this length, in an env with no time limit", 1
+        27_000, "with no time limit, cut evaluation episodes here or far beyond any seen", 1
     )
     eval_always_cut: bool = incidental(
         False, "cut them there in any env; giving eval_max_steps turns this on"

@@ -23,8 +23,8 @@ def new_directory(path: Any) -> Directory:
     if directory.paths():
         directory.unlock()
         raise FileExistsError(
-            f"{path} holds .frames files of another memory, but no checkpoint of it. Delete them, "
-            "or name another directory."
+            f"{path} holds .frames files of another memory, which a run may still need. Name "
+            "another directory."
         )
     return directory
 
@@ -48,6 +48,7 @@ def write_references(contents: Contents, settings: dict[str, Any], target: IO[by
         contents.become_writer()
         store.pack()
     if directory.is_ours:
+        directory.require_whole(store.pieces if isinstance(store, CompactStore) else [])
         directory.sync()
     saving.save(contents, settings, target, str(directory.path))
 
@@ -63,6 +64,7 @@ def checkpoint(contents: Contents, settings: dict[str, Any], also_for: str) -> N
     if isinstance(store, CompactStore):
         store.pack()
     pieces = store.pieces if isinstance(store, CompactStore) else []
+    directory.require_whole(pieces)
     files = {piece.file.number for piece in pieces}
     # Until the new file is in place, either it or the old one may be what a reader finds.
     directory.kept["replaced"] = set().union(*directory.kept.values())

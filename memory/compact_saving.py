@@ -8,11 +8,11 @@ import numpy as np
 
 from . import checks, heads
 from .compact import CompactStore
-from .file import MemoryFileError, Reader
+from .file import Reader
 from .packing import Dictionary
 from .rows import NONE
 from .segments import Segment, Segments
-from .shelf import File, FilePiece, MissingFrames, Piece
+from .shelf import DamagedDirectory, File, FilePiece, MissingFrames, Piece
 
 # A row of the index is a segment: its two keys, then the numbers of its head, its body and each
 # leaf's dictionary among the pieces. A piece is its file, offset, size and checksum.
@@ -119,5 +119,5 @@ def _in_files(folder: Path, places: list[list[int]]) -> list[FilePiece]:
         ) from None
     for number, offset, size, _ in places:
         if not 0 <= offset <= offset + size <= files[number].size:
-            raise MemoryFileError(f"{files[number].path} is truncated. Copy it again.")
+            raise DamagedDirectory(f"{files[number].path} is truncated. Copy it again.")
     return [FilePiece(files[number], *rest) for number, *rest in places]

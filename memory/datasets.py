@@ -1,5 +1,6 @@
 """To and from Minari, the Farama Foundation's format for offline datasets."""
 
+import json
 import os
 import shutil
 import warnings
@@ -57,7 +58,7 @@ def save_minari(memory: ReplayMemory, dataset_id: str, env: Any, **details: Any)
         dataset_id, [], env=_described(env), jpeg_encoding=False, **spaces, **details
     )
     try:
-        for number, steps in enumerate(episodes(memory)):
+        for number, (steps,) in enumerate(episodes(memory, len(memory))):
             dataset.update_dataset_from_buffer([_as_episode(number, steps)])
     except BaseException:
         # Half a dataset would pass for a whole one, and keep its id from being used again.
@@ -93,7 +94,19 @@ def _why_unusable(spec: Any) -> str:
         spec.to_json()
     except (TypeError, ValueError) as error:
         return f"the env's arguments cannot be written as JSON ({error})"
+    for part in (spec, *spec.additional_wrappers):  # A dataset is made to be shared.
+        is_gymnasiums = str(part.entry_point).startswith("gymnasium.")
+        if any(os.path.isabs(text) or not is_gymnasiums for text in texts_in(part.kwargs)):
+            return f"an argument of {part.name} is a path or text, which may be private"
     return ""
+
+
+def texts_in(value: Any) -> list[str]:
+    """Return the strings among some arguments, at any depth."""
+    if isinstance(value, dict | list | tuple):
+        parts = value.values() if isinstance(value, dict) else value
+        return [text for part in parts for text in texts_in(part)]
+    return [value] if isinstance(value, str) else []
 
 
 def _as_episode(number: int, steps: Batch) -> Any:
@@ -172,6 +185,11 @@ def spaces_of(dataset: Any) -> tuple[gym.Space, gym.Space]:
     return dataset.observation_space, dataset.action_space
 
 
+def steps_in(dataset: Any) -> int:
+    """Return a dataset's number of transitions."""
+    return int(_open(dataset).total_steps)
+
+
 def _parts(space: gym.Space) -> dict[Any, gym.Space] | None:
     """The parts of a Dict or a Tuple space, by key or position."""
     if isinstance(space, gym.spaces.Tuple):
@@ -215,11 +233,19 @@ def _open(dataset: Any) -> Any:
     if not isinstance(dataset, str | os.PathLike):
         return dataset
     path = Path(dataset)
-    for data in (path / "data", path, path.parent):
-        if path.exists() and (data / "metadata.json").is_file():
-            return _minari().MinariDataset(data)
+    places = [path / "data", path, path.parent] if path.exists() else []
     try:
-        return _minari().load_dataset(os.fspath(dataset))
-    except (FileNotFoundError, ValueError, ModuleNotFoundError) as error:
-        why = f" ({error})" if isinstance(error, ModuleNotFoundError) else ""
-        raise ValueError(f"{dataset} is no file, and no local Minari dataset{why}") from None
+        minari = _minari()
+    except ModuleNotFoundError as error:
+        raise ValueError(f"{dataset} is no saved memory and no run. {error}") from None
+    places.append(Path(minari.storage.get_dataset_path(os.fspath(dataset)), "data"))
+    data = next((place for place in places if (place / "metadata.json").is_file()), None)
+    if data is None:
+        raise ValueError(f"{dataset} is no file, and no local Minari dataset")
+    metadata = json.loads((data / "metadata.json").read_bytes())
+    if not {"observation_space", "action_space"} <= metadata.keys():
+        raise ValueError(
+            f"{data} does not record its spaces, so Minari would run the code that it names to "
+            "find them. If you trust it, open it with Minari and pass the dataset to load_minari."
+        )
+    return minari.MinariDataset(data)

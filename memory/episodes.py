@@ -10,8 +10,11 @@ from .replay import ReplayMemory
 from .rows import NONE
 
 
-def episodes(memory: ReplayMemory) -> Iterator[Batch]:
-    """Each run of linked steps, oldest first. Do not add to the memory meanwhile."""
+def episodes(memory: ReplayMemory, chunk: int) -> Iterator[Iterator[Batch]]:
+    """Yield each run of linked steps, oldest first, in batches of at most `chunk` steps.
+
+    Do not add to the memory meanwhile.
+    """
     rows = contents_of(memory).rows
     store = contents_of(memory).store
     if store is None:
@@ -22,4 +25,5 @@ def episodes(memory: ReplayMemory) -> Iterator[Batch]:
         run = [first]
         while (key := int(rows.table["next"][run[-1]])) != NONE and rows.holds(key):
             run.append(key % rows.capacity)
-        yield store.read(np.array(run), np.ones(len(run), np.float32), 1, memory.gamma)
+        parts = np.split(np.array(run), range(chunk, len(run), chunk))
+        yield (store.read(part, np.ones(len(part), np.float32), 1, memory.gamma) for part in parts)

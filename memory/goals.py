@@ -1,17 +1,23 @@
 """Asking an env what its steps would have earned under other goals."""
 
-from collections.abc import Callable
+import dataclasses
+import json
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from .batch import kind_of_rows
-from .nest import Nest, map_leaves, take
+from .nest import Nest, leaves, map_leaves, take
 
 ACHIEVED = "achieved_goal"
 DESIRED = "desired_goal"
+INFO = "step_info"  # A column that holds a step's whole `info`, as `pack_info` gives it.
+ARRAY = "<array>"
 MOST_REWARDS_CHECKED = 10_000  # Different values. A dense reward would be checked for ever.
+BATCHES_PER_CHECK = 16  # The first so many are all checked.
+STEPS_TO_JUDGE = 100  # That missed their goal, of which one must have earned less for that.
 
 
 class Steps(NamedTuple):
@@ -36,6 +42,8 @@ class Goals:
         self._terminated = compute_terminated and Batched(compute_terminated, "compute_terminated")
         self._has_checked_parts = False
         self._checked_rewards: set[float] = set()
+        self._batches = 0
+        self._misses: int | None = 0  # None once reaching a goal has been seen to pay.
 
     def require_parts(self, obs: Nest) -> None:
         """Refuse observations in which one goal cannot take the other's place."""
@@ -56,7 +64,9 @@ class Goals:
         """Each step's reward with the new goal, and whether it would have ended the episode."""
         achieved = steps.achieved
         infos = _infos(steps)
-        self._check_new_rewards(steps, infos)
+        self._check_rewards(steps, infos)
+        if self._misses is not None:
+            self._check_that_goals_pay(steps, infos)
         rewards = self._reward(achieved, goals, infos)
         if self._terminated:
             by_new_goal = self._terminated(achieved, goals, infos) != 0
@@ -71,15 +81,31 @@ class Goals:
         # An end that the real goal does not explain, such as a fall, comes under any goal.
         return rewards, by_new_goal | (steps.terminated & ~by_real_goal)
 
-    def _check_new_rewards(self, steps: Steps, infos: np.ndarray) -> None:
-        """A bonus for success may first be seen long after the first batch."""
-        if len(self._checked_rewards) >= MOST_REWARDS_CHECKED:
-            return
-        stored = set(steps.reward.tolist())
-        if not stored <= self._checked_rewards:
-            computed = self._reward(steps.achieved, steps.real_goals(), infos)
-            _require_same_rewards(computed, steps.reward)
+    def _check_rewards(self, steps: Steps, infos: np.ndarray) -> None:
+        """Recompute the stored rewards now and then, and whenever one has a new value."""
+        self._batches += 1
+        is_due = self._batches < BATCHES_PER_CHECK or self._batches % BATCHES_PER_CHECK == 0
+        has_room = len(self._checked_rewards) < MOST_REWARDS_CHECKED
+        stored = set(steps.reward.tolist()) if has_room else set()
+        if is_due or not stored <= self._checked_rewards:
+            goals = steps.real_goals()
+            _require_same_rewards(self._reward(steps.achieved, goals, infos), steps.reward)
             self._checked_rewards |= stored
+
+    def _check_that_goals_pay(self, steps: Steps, infos: np.ndarray) -> None:
+        """Refuse a reward that is never higher when the achieved goal is the desired one."""
+        achieved, goals = steps.achieved, steps.real_goals()
+        if (self._reward(achieved, achieved, infos) > self._reward(achieved, goals, infos)).any():
+            self._misses = None
+            return
+        differ = map_leaves(lambda a, b: (a != b).reshape(len(a), -1).any(axis=1), achieved, goals)
+        self._misses = (self._misses or 0) + int(np.any(leaves(differ), axis=0).sum())
+        if self._misses >= STEPS_TO_JUDGE:
+            raise ValueError(
+                f"compute_reward pays no more for reaching a goal than for missing it, in "
+                f"{self._misses} steps, so no relabelled step would be paid. Let it compare the "
+                "two goals that it is given, in the same units, and not read the env's own goal."
+            )
 
 
 class Batched:
@@ -91,14 +117,28 @@ class Batched:
         self._function = function
         self._name = name
         self._takes_batches = True
+        self._trials_left = BATCHES_PER_CHECK  # In which a batch must give what its steps do.
 
     def __call__(self, achieved: Nest, desired: Nest, infos: np.ndarray) -> np.ndarray:
         if self._takes_batches:
             with suppress(Exception):  # If it is a real fault, the calls below will meet it.
                 values = np.asarray(self._function(achieved, desired, infos), float)
-                if values.shape == infos.shape:
+                if values.shape == infos.shape and self._is_right(values, achieved, desired, infos):
                     return values
             self._takes_batches = False
+        return self._one_by_one(achieved, desired, infos)
+
+    def _is_right(self, values: np.ndarray, achieved: Nest, desired: Nest, infos: Any) -> bool:
+        """Compare with single steps. A function may take a batch, and then skip the infos."""
+        if not self._trials_left:
+            return True
+        self._trials_left -= 1
+        try:
+            return np.allclose(values, self._one_by_one(achieved, desired, infos), 1e-4, 1e-5)
+        except ValueError:  # It takes only batches.
+            return True
+
+    def _one_by_one(self, achieved: Nest, desired: Nest, infos: np.ndarray) -> np.ndarray:
         try:
             each = [
                 self._function(take(achieved, i), take(desired, i), info)
@@ -115,11 +155,54 @@ class Batched:
 def _infos(steps: Steps) -> np.ndarray:
     """As Stable-Baselines3 passes them: an array with a dict for each step."""
     infos = np.empty(len(steps.reward), object)
-    if steps.columns:
+    if INFO in steps.columns:
+        infos[:] = [unpack_info(packed) for packed in steps.columns[INFO]]
+    elif steps.columns:
         infos[:] = [take(steps.columns, i) for i in range(len(infos))]
     else:
         infos.fill({})
     return infos
+
+
+def info_entry(key: Any, value: Any) -> str:
+    """Return one entry of an info as JSON, or "" if it holds more than numbers and text."""
+
+    def as_json(array: Any) -> Any:
+        return {ARRAY: [array.tolist(), array.dtype.str]} if array.ndim else array.item()
+
+    try:
+        return json.dumps({key: value}, default=as_json, separators=(",", ":"))[1:-1]
+    except (TypeError, ValueError, AttributeError):
+        return ""
+
+
+@dataclasses.dataclass(frozen=True)
+class InfoLayout:
+    """How each step's `info` is stored: the keys that matter most, and the bytes for all."""
+
+    keys: tuple[str, ...]
+    size: int
+
+
+def pack_info(info: Mapping[str, Any], layout: InfoLayout) -> np.ndarray:
+    """Return as much of `info` as fits: the layout's keys, and then other single values."""
+    first, size = layout.keys, layout.size
+    others = [key for key, value in info.items() if key not in first and np.isscalar(value)]
+    text = ""
+    for key in [*(key for key in first if key in info), *others]:
+        entry = info_entry(key, info[key])
+        if entry and len(text) + len(entry) < size:
+            text += f",{entry}"
+    return np.frombuffer(text[1:].ljust(size).encode(), np.uint8)
+
+
+def unpack_info(packed: np.ndarray) -> dict[str, Any]:
+    """Invert `pack_info`."""
+
+    def with_arrays(table: dict[str, Any]) -> Any:
+        return np.array(*table[ARRAY]) if ARRAY in table else table
+
+    return json.loads(b"{%b}" % packed.tobytes(), object_hook=with_arrays)
 
 
 def _require_same_rewards(computed: np.ndarray, stored: np.ndarray) -> None:
@@ -128,5 +211,6 @@ def _require_same_rewards(computed: np.ndarray, stored: np.ndarray) -> None:
         raise ValueError(
             f"a step was stored with the reward {stored[wrong[0]]:g}, but compute_reward gives "
             f"{computed[wrong[0]]:g} for its own goal, so relabelled rewards would not match real "
-            "ones. Let step return what compute_reward gives, and do not clip, scale or wrap it."
+            "ones. Let compute_reward use only its three arguments, let step return what it "
+            "gives, and do not clip, scale or wrap that."
         )

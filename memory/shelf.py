@@ -10,6 +10,7 @@ from typing import Any
 
 import filelock
 
+from .atomic import FolderLock
 from .file import MemoryFileError, Reader
 
 CHECKPOINT = "memory.relive"
@@ -22,6 +23,10 @@ FILES_AT_FULL_SIZE = 16
 
 class MissingFrames(MemoryFileError):
     """A file of frames is not where a saved memory says it is."""
+
+
+class DamagedDirectory(MemoryFileError):
+    """A file in a memory's directory is truncated or altered."""
 
 
 class Piece:
@@ -77,7 +82,7 @@ class FilePiece(Piece):
     def _read(self, start: int, stop: int, checksum: int) -> bytes:
         data = os.pread(self.file.descriptor, stop - start, self.offset + start)
         if len(data) != stop - start or zlib.crc32(data) != checksum:
-            raise MemoryFileError(
+            raise DamagedDirectory(
                 f"{self.file.path} was altered, damaged or truncated. Restore it from another copy."
             )
         return data
@@ -93,11 +98,16 @@ class Directory:
     """
 
     def __init__(self, path: str | os.PathLike[str], checkpoint: str | None = None) -> None:
+        if not hasattr(os, "pread"):
+            raise OSError(
+                "a memory in a directory needs Linux or macOS. On Windows, use WSL, or leave the "
+                "directory out and set compact, which packs the frames in the RAM."
+            )
         self.path = Path(path).resolve()
         self.checkpoint = checkpoint
         self.kept: dict[str, set[int]] = {}
         self.run = ""
-        self._locks: dict[int, Any] = {}  # By process.
+        self._locks: dict[int, FolderLock] = {}  # By process.
         self._writer = 0  # The process that holds the lock. A forked one does not.
         self._file: File | None = None
         self._end = 0
@@ -111,20 +121,21 @@ class Directory:
 
     def lock(self, unless_outdated: bool = False) -> None:
         """Become the writer. With `unless_outdated`, not if another has made a later checkpoint."""
-        self.path.mkdir(parents=True, exist_ok=True)
-        new = filelock.FileLock(self.path / LOCK, thread_local=False)
-        lock = self._locks.setdefault(os.getpid(), new)
+        lock = self._locks.setdefault(os.getpid(), FolderLock(self.path, LOCK))
         try:
-            lock.acquire(timeout=0)
+            lock.acquire()
         except filelock.Timeout:
             raise PermissionError(
                 f"another memory is writing to {self.path}, so this one can only be read. "
                 "Close that one, or use another directory."
             ) from None
-        header = self._newest_header()
-        if objection := self._objection_to_writing(header, unless_outdated):
-            lock.release(force=True)
-            raise PermissionError(objection)
+        try:
+            header = self._newest_header()
+            if objection := self._objection_to_writing(header, unless_outdated):
+                raise PermissionError(objection)
+        except (OSError, DamagedDirectory):
+            lock.release()
+            raise
         self.kept["checkpoint"] = set(header.get("files", []))
         self._file = None  # Another writer may have deleted it.
         self._writer = os.getpid()
@@ -133,8 +144,12 @@ class Directory:
         path = self.path / CHECKPOINT
         if not path.exists():
             return {}
-        with path.open("rb") as source:
-            return Reader(source, str(path)).header()
+        try:
+            with path.open("rb") as source:
+                return Reader(source, str(path)).header()
+        except MemoryFileError as error:
+            spare = " This run's checkpoint does not need that one file, so you can also remove it."
+            raise DamagedDirectory(f"{error}{spare if self.run else ''}") from None
 
     def _objection_to_writing(self, header: dict[str, Any], unless_outdated: bool) -> str:
         if unless_outdated and header.get("checkpoint") != self.checkpoint:
@@ -164,10 +179,24 @@ class Directory:
         """Let another memory become the writer."""
         if self.is_ours:
             self._writer = 0
-            self._locks[os.getpid()].release(force=True)
+            self._locks[os.getpid()].release()
+
+    def require_whole(self, pieces: Iterable[Any] = ()) -> None:
+        """Raise unless the directory is still the one that was locked, and holds these pieces."""
+        ends: dict[Path, int] = {}
+        for piece in pieces:
+            ends[piece.file.path] = max(ends.get(piece.file.path, 0), piece.offset + piece.size)
+        is_lost = self.is_ours and not self._locks[os.getpid()].is_held
+        if is_lost or not all(p.exists() and p.stat().st_size >= end for p, end in ends.items()):
+            raise PermissionError(
+                f"{self.path} or a file in it was removed, moved or replaced while this memory "
+                "was using it, so nothing more is written there. Put it back, or keep the memory "
+                "with save(path)."
+            )
 
     def put(self, data: bytes) -> FilePiece:
         """Append to the newest file. If that fails, the next call writes over what it left."""
+        self.require_whole()
         try:
             if not self._file or self._end > max(
                 SMALLEST_FILE, self._bytes_kept // FILES_AT_FULL_SIZE
@@ -214,6 +243,7 @@ class Directory:
 
     def tidy(self, pieces: Iterable[Piece]) -> None:
         """Delete the files that hold none of these pieces, and that no saved state needs."""
+        self.require_whole()
         needed = {piece.file.number for piece in pieces}.union(*self.kept.values())
         needed |= {self._file.number} if self._file else set()
         self._unsynced = [file for file in self._unsynced if file.number in needed]

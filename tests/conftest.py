@@ -12,9 +12,10 @@ torch.set_num_threads(1)  # The networks here are tiny, and other work may hold 
 
 
 @pytest.fixture(autouse=True)
-def in_an_empty_folder(tmp_path, monkeypatch):
+def in_an_empty_folder(tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "minari"))
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
     monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
     monkeypatch.setenv("SDL_AUDIODRIVER", "dummy")
 
@@ -57,7 +58,7 @@ def teams(monkeypatch):
 def workers_in_this_process(monkeypatch):
     """Saves the seconds that each new process takes to import torch."""
 
-    def one_by_one(jobs, root, at_once):
+    def one_by_one(jobs, root, at_once, cards):
         for job in jobs:
             worker.attempt(root, job.name)
             yield job, sweep_folder.cause_of_failure(root, job.name, job.config, "no cause")

@@ -150,7 +150,8 @@ def test_the_adapter_with_n_steps():
 
 def by_episode(memory):
     names = ("obs", "action", "reward", "next_obs", "terminated", "extras", "next_extras")
-    return [as_bytes(tuple(getattr(steps, name) for name in names)) for steps in episodes(memory)]
+    whole = episodes(memory, len(memory))
+    return [as_bytes(tuple(getattr(steps, name) for name in names)) for (steps,) in whole]
 
 
 def test_a_minari_round_trip_is_exact():

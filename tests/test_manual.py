@@ -137,7 +137,7 @@ def test_each_switch_in_the_table_of_the_dqn_family_trains(capsys, shortened):
     rows = re.findall(r"\| `(--.*?)` \|", (DOCS / "configuration.md").read_text("utf-8"))
     assert len(rows) > 15
     for flags in rows:
-        needs_pictures = "augment" in flags or "impala" in flags
+        needs_pictures = re.search("augment|impala|frame|muon", flags)
         env = ["--env=ALE/Pong-v5", "--batch-size=2"] if needs_pictures else []
         assert relive(capsys, "train", *env, *flags.split())[0] == 0, flags
 

@@ -46,7 +46,7 @@ def test_its_models_give_the_same_values_and_its_runs_go_on_as_they_would_have(n
     steps = load("run/config.toml").steps
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "The env did not repeat")
-        further = train(out="run", resume=True, steps=steps + 40)
+        further = train(out="run", resume=True, trust=True, steps=steps + 40)
     states = further.memory.transitions(0, 3).obs
     np.testing.assert_allclose(agent.values(states), expected["values"], atol=1e-5)
     if name == "own-network" and not torch.__version__.startswith("2.13."):
@@ -61,7 +61,7 @@ def test_its_models_give_the_same_values_and_its_runs_go_on_as_they_would_have(n
 def test_its_runs_go_on_where_their_envs_are_now_stepped_in_another_way(name):
     copy_of(name)
     before = metrics("run")
-    assert len(train(out="run", resume=True, steps=240).memory) == 240
+    assert len(train(out="run", resume=True, trust=True, steps=240).memory) == 240
     assert metrics("run")[: len(before)] == before
 
 
@@ -76,7 +76,7 @@ def test_a_run_of_release_2_opens_and_goes_on_as_it_would_have(name):
     moved = {"memory_directory": "run/frames"} if name == "directory" else {}
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "The env did not repeat")
-        further = train(out="run", resume=True, steps=expected["step"] + 40, **moved)
+        further = train(out="run", resume=True, trust=True, steps=expected["step"] + 40, **moved)
     states, start = further.memory.transitions(0, 3).obs, agent.new_state(3)
     np.testing.assert_allclose(agent.values(states, state=start), expected["values"], atol=1e-5)
     assert further.summary["resumed_from_step"] == expected["step"]

@@ -26,7 +26,8 @@ def random_returns(
         for line in metrics
         if "episode_return" in line and line["step"] <= config.learning_starts
     ]
-    is_other_task = config.eval_env or config.eval_env_kwargs or count_cuts(evaluation)
+    may_have_changed = config.eval_env or config.eval_env_kwargs or config.callbacks
+    is_other_task = may_have_changed or count_cuts(evaluation)
     # With few episodes for each copy of the env, only the shortest have ended.
     copies = config.num_envs * max(1, config.actors)
     is_enough = len(warm_up) >= max(FEWEST_EPISODES, 3 * copies)

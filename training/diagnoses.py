@@ -22,17 +22,19 @@ STILL_TO_FALL = 0.05  # Of epsilon's whole fall. An exponential decay never quit
 
 def diagnose(run: Run, metrics: Metrics, summary: dict[str, Any]) -> list[str]:
     """The sentences that are true of this run, with causes before their effects."""
+    # A run that never stopped exploring is told to explore for less long, so not also for longer.
+    too_short = _epsilon_still_falling(run)
     sentences = [
-        _no_reward(run, metrics),
+        _no_reward(run, metrics, "steps" if too_short else "epsilon_steps"),
         _diverged(run, metrics),
-        _one_action(run),
-        _epsilon_still_falling(run),
+        _one_action(run, "steps" if too_short else "epsilon_steps"),
+        too_short,
         _no_better_than_random(summary),
     ]
     return [sentence for sentence in sentences if sentence]
 
 
-def _no_reward(run: Run, metrics: Metrics) -> str:
+def _no_reward(run: Run, metrics: Metrics, to_raise: str) -> str:
     config = run.config
     if config.hindsight or config.cloning:  # One makes its own rewards, and the other needs none.
         return ""
@@ -50,7 +52,7 @@ def _no_reward(run: Run, metrics: Metrics) -> str:
     if config.offline:
         return f"{finding}: give preload some data that has rewards, or try cloning."
     return (
-        f"{finding}: explore for longer with a larger epsilon_steps, or try hindsight or "
+        f"{finding}: explore for longer with a larger {to_raise}, or try hindsight or "
         "demonstration_share."
     )
 
@@ -84,14 +86,14 @@ def _largest_demonstrated(run: Run) -> float:
     return max(map(abs, rewards), default=0) / (1 - gamma) if gamma < 1 else math.inf
 
 
-def _one_action(run: Run) -> str:
+def _one_action(run: Run, to_raise: str) -> str:
     greedy = probe.greedy_actions(run)
     if len(greedy) < FEWEST_STATES or len(set(greedy)) > 1:
         return ""
     action = inside_agent.own_action(run.agent, greedy[0])
     return (
         f"The agent takes only one action, {action}, in all {len(greedy)} recent states that were "
-        "tried: unless that is right for this env, raise epsilon_steps or lower learning_rate."
+        f"tried: unless that is right for this env, raise {to_raise} or lower learning_rate."
     )
 
 

@@ -15,6 +15,7 @@ from ..agents.dqn import Encoder
 from ..configs import Config
 from ..memory import inside
 from . import assembling, importing, naming, state
+from . import trust as trusting
 from .callbacks import Callback
 from .envs.recipe import Factory, require_one_env
 from .errors import RunError
@@ -37,6 +38,7 @@ def train(
     callbacks: Sequence[Callback | str | dict[str, Any]] | None = None,
     eval_env: EnvLike = None,
     resume: bool = False,
+    trust: bool = False,
     quiet: bool = False,
     **overrides: Any,
 ) -> Result:
@@ -46,11 +48,12 @@ def train(
         env: An id, a function that makes one Gymnasium env, or an env. An env is played as it is
             and left open, unless `num_envs` asks for copies of it.
         preset: The name of a preset, or a TOML file. By default the env picks one.
-        network: Your own encoder, as for `DQN`. A module is trained in place.
-        rule: Your own learning rule.
+        network: Your own encoder, as for `DQN`. The run trains a copy of it.
+        rule: Your own learning rule. The run has a copy of it, as `agent.rule`.
         callbacks: They watch or steer the run, in this order.
         eval_env: The env to validate and score on, if it is not `env`.
         resume: If `out` already holds this run, continue it.
+        trust: Let a resume run the code that the run's config names, even if it is not your run.
         quiet: Print nothing but warnings.
         **overrides: Any setting of `Config`, such as `steps=50_000` or `prioritized=True`.
 
@@ -67,14 +70,17 @@ def train(
     if resume and not overrides.get("out"):
         raise RunError("resume=True needs out, the folder of the run")
     resume = resume and Path(overrides["out"], folder.CONFIG).exists()
+    typed = {}
     if resume:
-        config = settings.for_resumed_run(Path(overrides["out"]), preset, overrides)
+        config = settings.for_resumed_run(Path(overrides["out"]), preset, overrides, trust)
     else:
+        typed = settings.typed_by_user(preset, overrides)
         if isinstance(env, gym.Env) and overrides.get("num_envs", 1) == 1:
             overrides = {"num_envs": 1, "eval_envs": 1} | overrides
         config = settings.for_new_run(preset, overrides)
+        settings.require_effect(typed, [config])
     require_free_names(config.log_info, "log_info")
-    result = _run(config, given, resume, quiet)
+    result = _run(config, given, resume, quiet, typed)
     if not quiet:
         print(f"{in_words(result.summary)}\nThe model, metrics and curves are in {result.folder}")
     return result
@@ -117,15 +123,15 @@ def _name_of_callback(callback: Any) -> Any:
             f"each callback must be an instance of a subclass of relive.training.Callback, such as "
             f"MyCallback(), not {callback!r}"
         )
-    return f"{importing.NAMELESS} {type(callback).__name__}"
+    return naming.name_of_callback(callback)
 
 
-def _run(config: Config, given: Given, resume: bool, quiet: bool) -> Result:
+def _run(config: Config, given: Given, resume: bool, quiet: bool, typed: dict[str, Any]) -> Result:
     began = time.monotonic()
     saved = None
     with ExitStack() as stack:
         if resume:
-            stack.enter_context(folder.locked(Path(config.out)))
+            lock = stack.enter_context(folder.locked(Path(config.out)))
             saved = _read_checkpoint(Path(config.out), config)
         elif config.out:
             folder.require_unused(Path(config.out), config.memory_directory)
@@ -138,7 +144,7 @@ def _run(config: Config, given: Given, resume: bool, quiet: bool) -> Result:
         stack.callback(inside.release_directory, memory)
         run = assembling.new_run(config, given, memory, stack)
         run.clock_zero = began
-        assembling.watch_for_reuse(run, stack, is_new=not saved)
+        assembling.require_convolutions(run, {key: typed[key] for key in typed if typed[key]})
         examiner = assembling.new_examiner(run, given)
         session = Session(run, examiner, assembling.users_callbacks(config, given), quiet)
         if saved:
@@ -146,12 +152,15 @@ def _run(config: Config, given: Given, resume: bool, quiet: bool) -> Result:
         else:
             assembling.start(run)
         if resume:
-            folder.reopen(run.folder, run.config)
+            planned_steps = saved.settings["steps"] if saved else config.steps
+            folder.reopen(folder.still_owned(lock), run.config, run.step, planned_steps)
         else:  # Only now, so that bad input leaves no folder behind.
             run.folder = run.folder if config.out else folder.new_folder(config)
-            stack.enter_context(folder.locked(run.folder))
+            lock = stack.enter_context(folder.locked(run.folder))
             folder.require_unused(run.folder, config.memory_directory)
-        folder.write_config(run.folder, run.config)
+        run.lock = lock
+        trusting.remember(run.config)
+        folder.write_config(run.own_folder(), run.config)
         summary = session.finish(resume)
     return Result(run.agent, run.memory, summary, run.folder)
 

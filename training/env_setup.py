@@ -1,13 +1,12 @@
 """What an agent remembers of how its env was prepared, and preparing another env in that way."""
 
-import re
-import warnings
 from pathlib import Path
 from typing import Any
 
 from ..agents import DQN, model_file
 from ..configs import Config
 from ..configs.files import as_written
+from ..configs.privacy import HARMLESS_WRAPPERS
 from .envs.building import ATARI_SETTINGS
 from .envs.recipe import Recipe
 from .errors import EnvError, RunError
@@ -15,7 +14,12 @@ from .run import Run
 from .runs import folder
 
 SETTINGS = ("wrappers", "max_episode_steps", "eval_max_steps", "eval_always_cut")
-GYMNASIUMS_OWN = re.compile(r"gymnasium\.wrappers:\w+")
+
+
+# They change nothing that the agent sees, and they write files or open windows.
+ONLY_WATCHING = [
+    f"gymnasium.wrappers:{name}" for name in ("RecordVideo", "HumanRendering", "RenderCollection")
+]
 
 
 class OwnSetup(dict):
@@ -32,6 +36,8 @@ def record(run: Run) -> None:
     run.agent.env_setup = OwnSetup(
         settings={name: written[name] for name in names},
         statistics=run.player.statistics.current(),
+        has_masks=bool(run.player.env.state_keys),
+        longest_episode=run.counters.longest_episode,
     )
 
 
@@ -56,14 +62,11 @@ def match_preloaded_data(run: Run) -> None:
                 "wrappers, so the data does not look like the env. Give both the same wrappers."
             ) from None
     elif any(table["of"] == "obs_rms" for table in run.player.statistics.current()):
-        problem = (
+        raise RunError(
             f"{config.preload} has no statistics for this env's NormalizeObservation, so its "
             "observations are not scaled like the env's. Remove that wrapper, or preload the "
             "folder of a run that had it."
         )
-        if config.offline:
-            raise RunError(problem)
-        warnings.warn(problem, stacklevel=1)
 
 
 def settings_of(agent: DQN) -> dict[str, Any]:
@@ -81,9 +84,10 @@ def recipe_for(agent: DQN, config: Config, given: Any) -> Recipe:
     is_trusted = isinstance(agent.env_setup, OwnSetup)
 
     def wants_wrapper(name: str, layers: list[Any]) -> bool:
-        if name.rpartition(":")[2] in [type(layer).__name__ for layer in layers]:
+        kind = name.rpartition(":")[2].partition("#")[0]
+        if kind in [type(layer).__name__ for layer in layers] or name in ONLY_WATCHING:
             return False
-        if not (is_trusted or GYMNASIUMS_OWN.fullmatch(name)):
+        if not (is_trusted or name in HARMLESS_WRAPPERS):
             raise RunError(
                 f"the agent was trained behind the wrapper {name}, and a model file never runs "
                 "code. Wrap the env in it yourself, or name it in wrappers=[...]."

@@ -26,6 +26,10 @@ class Locked(RunError):
     """Another process holds the folder."""
 
 
+class FolderLost(RunError):
+    """The folder that was being written to has been removed, moved or replaced."""
+
+
 class EnvError(RunError):
     """The user's env raised, or returned something that cannot be learned from."""
 
@@ -42,10 +46,19 @@ class Stopped(KeyboardInterrupt):
         self.signal_number = signal_number
 
 
+class Aborted(Stopped):
+    """A second signal ended the run in the middle of a step, with no new checkpoint."""
+
+
+def is_users(file: str) -> bool:
+    """Return whether a file is the user's own code, and not a library's or Relive's."""
+    return not (file.startswith(_LIBRARIES + _OURS) or "site-packages" in Path(file).parts)
+
+
 def describe(error: BaseException) -> str:
     """The error, with the last line of the user's own code that led to it."""
     frames = traceback.extract_tb(error.__traceback__)
-    theirs = [f for f in frames if not f.filename.startswith(_LIBRARIES + _OURS)]
+    theirs = [frame for frame in frames if is_users(frame.filename)]
     is_ours = isinstance(error, RunError) or (frames and frames[-1].filename.startswith(_OURS))
     if is_ours and str(error):
         return str(error)

@@ -1,5 +1,6 @@
 """Playing fresh episodes with an agent. It changes nothing in the agent or in its run."""
 
+import copy
 import dataclasses
 import math
 import statistics
@@ -18,10 +19,12 @@ from .envs.fitting import stack_that_fits
 from .envs.player import Episode, Player, first_seeds
 from .envs.recipe import Recipe
 from .envs.replaying import ReplayablePlayer
-from .envs.sharing import SharedEnv
+from .envs.sharing import RECORDERS, SharedEnv
 from .errors import RunError
 from .importing import NAMELESS
 from .runs.metrics import as_metric
+
+FAR_BEYOND = 10  # Times the longest episode that has been seen to end, where evaluation cuts one.
 
 
 def scored_config(config: Config) -> Config:
@@ -37,13 +40,36 @@ class Examiner:
 
     Args:
         lender: The training player, if its env has to be borrowed.
+        disturbed: The training player, if playing another env changes the state of its own.
     """
 
-    def __init__(self, recipe: Recipe, lender: ReplayablePlayer | None = None) -> None:
+    def __init__(
+        self,
+        recipe: Recipe,
+        lender: ReplayablePlayer | None = None,
+        disturbed: ReplayablePlayer | None = None,
+    ) -> None:
         self.recipe = recipe
         self._config = recipe.config
         self._lender = lender
+        self._disturbed = disturbed
+        self._longest_episode = 0  # As `score` has found it.
+        self._are_copies_separate: bool | None = None
         self.while_playing: Callable[[int], None] = lambda finished: None
+
+    def score(self, agent: DQN, rng: np.random.Generator, episodes: int) -> list[Episode]:
+        """Play as `play` does. If a cut episode turns out to end later, play again with no cut."""
+        start = copy.deepcopy(rng)
+        played = self.play(agent, rng, episodes)
+        cut = next((episode for episode in played if episode.was_cut), None)
+        if cut is None or self._config.eval_always_cut or self.recipe.is_atari:
+            return played
+        self._longest_episode = cut.length
+        with self.player(agent, rng, 1) as player:
+            player.reset({0: cut.seed})
+            while not (ended := self.step(agent, player)):
+                self.while_playing(len(played))
+        return played if ended[0].was_cut else self.play(agent, start, episodes)
 
     def play(
         self, agent: DQN, rng: np.random.Generator, episodes: float, steps: float = math.inf
@@ -85,10 +111,16 @@ class Examiner:
     @contextmanager
     def player(self, agent: DQN, rng: np.random.Generator, count: int) -> Iterator[Player]:
         """A player of up to `count` copies, each at the start of an episode."""
-        with self._env(agent, rng, count) as env:
+        with _restored(self._lender or self._disturbed), self._env(agent, rng, count) as env:
             env.recording = False
             player = Player(env, rng, self._config.mask_key)
             player.start()
+            if agent.env_setup.get("has_masks") and self._config.mask_key and player.mask is None:
+                raise RunError(
+                    "the agent was trained with action masks, and this env gives none, so it would "
+                    "take illegal actions. Wrap the env as in training. If all its actions are "
+                    "legal, give a mask of ones."
+                )
             yield player
 
     def _env(self, agent: DQN, rng: np.random.Generator, count: int) -> AbstractContextManager:
@@ -108,10 +140,14 @@ class Examiner:
             yield building.capture_copies(copies, config, ReplayMemory(1), seeds)
 
     def _copies(self, count: int) -> Any:
+        count = 1 if self._are_copies_separate is False else count
         try:
-            return building.make_copies(self.recipe, count)
+            copies = building.make_copies(self.recipe, count, probe=not self._are_copies_separate)
+            self._are_copies_separate = True if count > 1 else self._are_copies_separate
+            return copies
         except SharedEnv:
             if count > 1:
+                self._are_copies_separate = False
                 return self._copies(1)
             raise RunError(
                 "this env object is in the middle of training, which an evaluation would spoil. "
@@ -132,8 +168,6 @@ class Examiner:
 
     @contextmanager
     def _borrowed(self, agent: DQN, lender: ReplayablePlayer) -> Iterator[Any]:
-        """Training's open episode is given back as a resume would bring it back."""
-        state = lender.state_dict()
         copies = lender.env.unwrapped
         self._prepare(copies, agent)
         try:
@@ -141,11 +175,16 @@ class Examiner:
         finally:  # Also after a stop, which saves a checkpoint.
             copies.set_attr("cut_at", 0)
             copies.call("call_normalizers", "thaw")
-            lender.load_state_dict(state)
 
     def _prepare(self, copies: Any, agent: DQN) -> None:
-        if self._config.eval_always_cut or not copies.get_attr("has_time_limit")[0]:
-            copies.set_attr("cut_at", self._config.eval_max_steps)
+        config = self._config
+        if config.eval_always_cut:
+            copies.set_attr("cut_at", config.eval_max_steps)
+        elif not copies.get_attr("has_time_limit")[0]:
+            longest = max(self._longest_episode, agent.env_setup.get("longest_episode", 0))
+            copies.set_attr("cut_at", max(config.eval_max_steps, FAR_BEYOND * longest))
+        if not (config.eval_env or self._lender):
+            copies.set_attr("muted", frozenset({"Monitor"}))
         if "statistics" in agent.env_setup:
             copies.call("call_normalizers", "freeze", agent.env_setup["statistics"])
         elif any(t["of"] == "obs_rms" for t in copies.call("call_normalizers", "statistics")[0]):
@@ -156,17 +195,32 @@ class Examiner:
             )
 
 
+@contextmanager
+def _restored(player: ReplayablePlayer | None) -> Iterator[None]:
+    """Give training its open episode back as a resume would, unseen by the user's recorders."""
+    if player is None:
+        yield
+        return
+    state = player.state_dict()
+    player.env.unwrapped.set_attr("muted", RECORDERS)
+    try:
+        yield
+    finally:  # Also after a stop, which saves a checkpoint.
+        player.load_state_dict(state)
+        player.env.unwrapped.set_attr("muted", frozenset())
+
+
 def count_cuts(episodes: list[Episode]) -> int:
     """How many of them evaluation cut short."""
     return sum(episode.was_cut for episode in episodes)
 
 
-def warn_of_cuts(episodes: list[Episode], config: Config) -> None:
-    """A cut episode's return lacks whatever came later."""
-    if cut := count_cuts(episodes):
+def warn_of_cuts(episodes: list[Episode]) -> None:
+    """Say so if episodes were cut, since their returns lack whatever came later."""
+    if cut := [episode.length for episode in episodes if episode.was_cut]:
         warnings.warn(
-            f"{cut} of {len(episodes)} evaluation episodes were cut at eval_max_steps, "
-            f"{config.eval_max_steps:,} steps, so their returns lack any later reward. Raise "
+            f"{len(cut)} of {len(episodes)} evaluation episodes were cut after "
+            f"{max(cut):,} steps, so their returns lack any later reward. Raise "
             "eval_max_steps, or give the env a time limit with max_episode_steps.",
             stacklevel=1,
         )

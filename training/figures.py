@@ -27,6 +27,7 @@ def summarize(
     # A run too short for any validation has only its last agent.
     kind = "last" if config.score == "best" and best_step is None else config.score
     stopped_early = run.step < config.steps
+    is_cut = kind != "training" and count_cuts(episodes) > 0
     return {
         "env": config.env,
         "seed": config.seed,
@@ -39,7 +40,7 @@ def summarize(
         "train_seconds": round(seconds, 3),
         "score": trained if config.score == "training" else evaluated,
         "score_kind": kind,
-        "score_meaning": summary.SCORE_KINDS[kind],
+        "score_meaning": summary.SCORE_KINDS[kind] + summary.CUT * is_cut,
         "model_step": best_step or run.step,
         "train_return_mean": trained,
         "eval_env": config.eval_env or config.env,
@@ -79,4 +80,4 @@ def warn_of_gaps(run: Run, figures: dict[str, Any], episodes: list[Episode]) -> 
         )
     # A limit that the user or an Atari protocol set is no surprise. The summary counts all cuts.
     if not (config.eval_always_cut or run.player.is_atari):
-        warn_of_cuts(episodes, config)
+        warn_of_cuts(episodes)

@@ -6,14 +6,16 @@ import importlib
 import importlib.util
 import inspect
 import sys
+from importlib.machinery import PathFinder
+from itertools import takewhile
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from ..configs.privacy import NAMELESS
 from ..configs.values import nearest
-from .errors import RunError, describe
+from .errors import RunError, describe, is_users
 
-NAMELESS = "<python>"  # In a config, it starts the name of an object that cannot be imported.
 _importing: list[str] = []
 
 
@@ -21,8 +23,7 @@ def import_module(name: str) -> ModuleType:
     """Import a module or a .py file."""
     if name.endswith(".py") and not Path(name).is_file():
         raise RunError(f"there is no file {name}")
-    if str(Path.cwd()) not in sys.path:  # As `python train.py` has it, but `relive` does not.
-        sys.path.append(str(Path.cwd()))
+    _look_in(Path.cwd())  # As `python train.py` does, but `relive` does not.
     _importing.append(name)
     try:
         return (
@@ -33,21 +34,55 @@ def import_module(name: str) -> ModuleType:
     except RunError:
         raise
     except ModuleNotFoundError as error:
-        raise RunError(f"cannot import {name}: {error}. Install it, or check the name.") from None
+        raise RunError(
+            f"cannot import {name}: {error}. Install it, run this from the folder that holds it, "
+            "or check the name."
+        ) from None
     except (Exception, SystemExit) as error:
         raise RunError(f"importing {name} failed with {describe(error)}") from error
     finally:
         _importing.pop()
 
 
+def _look_in(folder: Path) -> None:
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))
+
+
 @functools.cache
 def _import_file(path: Path) -> ModuleType:
+    """Import a file under a name of its own, as part of its package if it lies in one."""
+    _look_in(path.parent)
     name = f"{path.stem}_{hashlib.sha256(bytes(path)).hexdigest()[:8]}"
+    packages = list(takewhile(lambda folder: (folder / "__init__.py").is_file(), path.parents))
+    if packages:
+        _look_in(packages[-1].parent)
+        dotted = ".".join(folder.name for folder in reversed(packages))
+        if _file_of(packages[-1].name) == packages[-1] / "__init__.py":
+            is_package = path.stem == "__init__"
+            return importlib.import_module(dotted if is_package else f"{dotted}.{path.stem}")
     spec: Any = importlib.util.spec_from_file_location(name, path)
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    sys.path.append(str(path.parent))
     spec.loader.exec_module(module)
     return module
+
+
+def users_file(name: str) -> Path | None:
+    """Return the user's own file that a name such as `my.py:Env` leads to, without importing it."""
+    module = name.rpartition(":")[0]
+    file = Path(module) if module.endswith(".py") else _file_of(module)
+    return file if file and is_users(str(file)) else None
+
+
+def _file_of(module: str) -> Path | None:
+    top, *inner = module.split(".")
+    try:
+        spec = importlib.util.find_spec(top) or PathFinder.find_spec(top, [str(Path.cwd())])
+    except (ImportError, ValueError):
+        return None
+    for part in inner:
+        spec = spec and PathFinder.find_spec(part, list(spec.submodule_search_locations or []))
+    return Path(spec.origin).resolve() if spec and spec.has_location and spec.origin else None
 
 
 def refuse_while_importing() -> None:

@@ -15,8 +15,9 @@ from ..configs import Config
 from ..memory import ReplayMemory, datasets
 from ..memory.nest import Nest, take
 from .errors import RunError
-from .preloading import file_of, naming_the_source, open_source
+from .preloading import naming_the_source, open_source
 from .runs import folder
+from .runs.data import file_of
 
 ROWS_AT_ONCE = 256
 
@@ -44,7 +45,7 @@ def stand_in(config: Config) -> Callable[[], Logged]:
                 raise ValueError("its frames are stacked already, so leave frame_stack at 1")
             model = model_file.read(config.preload)
             found = model.observation_space, model.action_space
-        elif file_of(config):
+        elif file_of(config.preload):
             found = _spaces_of(memory)
         else:
             found = datasets.spaces_of(config.preload)

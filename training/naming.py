@@ -1,6 +1,7 @@
 """From the objects that `train` is given to the names that stand for them in a config."""
 
 import inspect
+import numbers
 import re
 import sys
 import zlib
@@ -9,12 +10,13 @@ from typing import Any
 
 from torch import nn
 
-from ..agents import Rule, inside
+from ..agents import Rule
 from ..configs import ConfigError
 from ..configs.files import checked_settings
 from .importing import NAMELESS
 
 PLAIN = (bool, int, float, str, tuple, list)
+LONGEST_LIST = 32
 
 
 def name_of(function: Any) -> str:
@@ -43,16 +45,30 @@ def name_of_rule(rule: Rule) -> str | dict[str, Any]:
     return f"{NAMELESS} {type(rule).__name__}({listed})"
 
 
+def name_of_callback(callback: Any) -> str:
+    """Return a name that tells a callback from those of another class or with other arguments."""
+    plain = {key: value for key, value in _arguments(callback).items() if _is_plain(value)}
+    listed = ", ".join(f"{key}={value!r}" for key, value in plain.items())
+    return f"{NAMELESS} {type(callback).__name__}{f'({listed})' if listed else ''}"
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, tuple | list):
+        return 0 < len(value) <= LONGEST_LIST and all(map(_is_plain, value))
+    return isinstance(value, numbers.Number | str)
+
+
 def _is_changed(argument: Any, attribute: Any) -> bool:
-    numbers = isinstance(argument, int | float) and isinstance(attribute, int | float)
-    texts = isinstance(argument, str) and isinstance(attribute, str)
-    return (numbers or texts) and argument != attribute
+    are_numbers = isinstance(argument, int | float) and isinstance(attribute, int | float)
+    are_texts = isinstance(argument, str) and isinstance(attribute, str)
+    return (are_numbers or are_texts) and argument != attribute
 
 
-def _arguments(rule: Rule) -> dict[str, Any]:
-    positional, named = inside.made_with(rule)
-    signature = inspect.signature(type(rule).__init__)
-    arguments = dict(signature.bind(rule, *positional, **named).arguments)
+def _arguments(made: Any) -> dict[str, Any]:
+    """Return the arguments, by name, that a rule's or a callback's class was called with."""
+    positional, named = vars(made).get("made_with", ((), {}))
+    signature = inspect.signature(type(made).__init__)
+    arguments = dict(signature.bind_partial(made, *positional, **named).arguments)
     del arguments[next(iter(arguments))]  # It is `self`.
     for name, parameter in signature.parameters.items():
         if parameter.kind is parameter.VAR_KEYWORD:

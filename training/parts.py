@@ -8,6 +8,7 @@ import torch
 
 from ..agents import DQN, Rule
 from ..configs import Config
+from ..memory.goals import InfoLayout
 from . import importing, logged_env
 from .envs import sharing
 from .envs.recipe import Recipe
@@ -24,6 +25,7 @@ class Given:
     network: Any = None
     rule: Rule | None = None
     callbacks: list[Any] | None = None
+    info_layout: InfoLayout | None = None  # The learner's, for its actors.
 
 
 def training_recipe(config: Config, given: Given) -> Recipe:

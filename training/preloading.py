@@ -3,22 +3,24 @@
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ..configs import Config
-from ..memory import Batch, ReplayMemory, shelf
+from ..memory import Batch, ReplayMemory, inside
 from ..memory.datasets import load_minari
 from ..memory.episodes import episodes
-from ..memory.nest import Nest, map_leaves
+from ..memory.goals import INFO, pack_info, unpack_info
+from ..memory.nest import Nest, map_leaves, take
 from ..memory.sequences import STATE
 from ..wrappers.spaces import ActionReader, Reader
 from .errors import RunError
 from .runs import checkpoint, folder
+from .runs.data import file_of
 
 HELD_OUT_EVERY = 10  # Episodes, in a run with no env.
+BYTES_AT_ONCE = 2**22  # Of observations, however long an episode is.
 
 
 def preload(memory: ReplayMemory, env: Any, config: Config, held_out: bool = False) -> None:
@@ -28,9 +30,13 @@ def preload(memory: ReplayMemory, env: Any, config: Config, held_out: bool = Fal
     """
     with naming_the_source(config):
         source, offered = open_source(config, env.state_keys)
-        for number, steps in enumerate(episodes(source)):
+        chunk = 1 + BYTES_AT_ONCE // max(1, inside.observation_bytes(source) * config.frame_stack)
+        for number, parts in enumerate(episodes(source, chunk)):
             if held_out == (number % HELD_OUT_EVERY == 1 and not config.has_an_env):
-                _add(memory, env, config, steps)
+                stack = None
+                for steps in parts:
+                    stack = _add(memory, env, config, steps, stack)
+                memory.end_episode()
     if (config.demonstration_share or config.offline) and not offered:
         raise RunError(f"{config.preload} holds no transition to learn from")
     if offered > config.capacity:
@@ -52,21 +58,9 @@ def naming_the_source(config: Config) -> Iterator[None]:
         raise RunError(f"cannot preload {config.preload}{purpose}: {error}") from None
 
 
-def file_of(config: Config) -> Path | None:
-    """The saved memory or the checkpoint that `preload` names. None for a Minari dataset."""
-    path = Path(config.preload)
-    if (path / folder.CONFIG).is_file():
-        path /= folder.CHECKPOINT
-        if not path.is_file():
-            raise ValueError(f"that run has no {folder.CHECKPOINT}, which would hold its memory")
-    if (path / shelf.CHECKPOINT).is_file():  # It is a memory's own directory.
-        return path
-    return path if path.is_file() and path.suffix not in (".hdf5", ".json") else None
-
-
 def open_source(config: Config, state_keys: Sequence[str]) -> tuple[ReplayMemory, int]:
     """A memory with the source's newest transitions, and how many the source has in all."""
-    if path := file_of(config):
+    if path := file_of(config.preload):
         is_checkpoint = path.name == folder.CHECKPOINT
         memory = checkpoint.read_memory(path) if is_checkpoint else ReplayMemory.load(path)
         return memory, len(memory)
@@ -75,8 +69,11 @@ def open_source(config: Config, state_keys: Sequence[str]) -> tuple[ReplayMemory
     return memory, int(memory.transitions(-1).key[0]) + 1 if len(memory) else 0
 
 
-def _add(memory: ReplayMemory, env: Any, config: Config, steps: Batch) -> None:
-    """Store them as the wrapper would have, had the agent played them."""
+def _add(memory: ReplayMemory, env: Any, config: Config, steps: Batch, stack: Nest) -> Nest:
+    """Store steps as the wrapper would have, had the agent played them.
+
+    `stack` is the observation that the episode's earlier steps led to. The next one is returned.
+    """
     rows = (len(steps),)
     if missing := [key for key in env.state_keys if key not in steps.next_extras]:
         raise ValueError(f"it lacks the env's {missing[0]!r}")
@@ -87,10 +84,14 @@ def _add(memory: ReplayMemory, env: Any, config: Config, steps: Batch) -> None:
     except ValueError:
         if config.frame_stack == 1 or env.is_atari:
             raise
-        obs, next_obs = _stacked(env, config.frame_stack, steps)
+        obs, next_obs = _stacked(env, config.frame_stack, steps, stack)
     extras = {key: steps.extras[key] for key in env.state_keys}
     if config.recurrent:  # Any stored states were another network's. The burn-in makes up for it.
         extras[STATE] = np.zeros((len(steps), config.recurrent_units), np.float32)
+    if layout := config.hindsight and env.unwrapped.get_attr("info_layout")[0]:
+        infos = [take(steps.extras, row) for row in range(len(steps))]
+        packed = [pack_info(unpack_info(i[INFO]) if INFO in i else i, layout) for i in infos]
+        extras[INFO] = np.array(packed)
     memory.add_batch(
         obs,
         ActionReader(env.single_action_space, "action", rows).read(steps.action),
@@ -102,14 +103,13 @@ def _add(memory: ReplayMemory, env: Any, config: Config, steps: Batch) -> None:
         extras=extras,
         next_extras={key: steps.next_extras[key] for key in env.state_keys},
     )
-    memory.end_episode()
+    return take(next_obs, -1)
 
 
-def _stacked(env: Any, depth: int, steps: Batch) -> tuple[Nest, Nest]:
-    """Stacks from an episode's single frames, padded with its first."""
+def _stacked(env: Any, depth: int, steps: Batch, stack: Nest) -> tuple[Nest, Nest]:
+    """Make stacks from single frames, after `stack` or else padded with the first frame."""
     read = Reader(env.env.single_observation_space, "obs", (len(steps),)).read
-    frames = map_leaves(
-        lambda a, b: np.concatenate([a[:1], b]), read(steps.obs), read(steps.next_obs)
-    )
-    index = (np.arange(len(steps) + 1)[:, None] + np.arange(1 - depth, 1)).clip(0)
-    return map_leaves(lambda x: x[index[:-1]], frames), map_leaves(lambda x: x[index[1:]], frames)
+    stack = take(read(steps.obs), [0] * depth) if stack is None else stack
+    frames = map_leaves(lambda a, b: np.concatenate([a, b]), stack, read(steps.next_obs))
+    index = np.arange(len(steps) + 1)[:, None] + np.arange(depth)
+    return take(frames, index[:-1]), take(frames, index[1:])

@@ -4,6 +4,7 @@ import math
 import os
 import signal
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,7 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from .errors import Stopped
+from .errors import Aborted, Stopped
+
+# Programs such as `timeout` send SIGTERM twice in a row, and mean it once.
+ECHO_SECONDS = 1.0
 
 
 def usable_cores() -> int:
@@ -69,10 +73,14 @@ def _repeatable(seed: int) -> Iterator[None]:
 
 
 class StopRequests:
-    """Holds back SIGTERM and the first Ctrl-C until the loop is between steps."""
+    """Holds back the first SIGTERM or Ctrl-C until the loop is between steps."""
+
+    is_pending = False  # Whether any run in this process has been asked to stop.
 
     def __init__(self) -> None:
         self._signal_number = 0
+        self._asked_at = 0.0
+        self._echo: threading.Timer | None = None
         self._handlers: dict[int, Any] = {}
 
     def __enter__(self) -> "StopRequests":
@@ -83,15 +91,28 @@ class StopRequests:
         return self
 
     def __exit__(self, *error: object) -> None:
+        self._forget_echo()
+        StopRequests.is_pending = False
         for number, handler in self._handlers.items():
             signal.signal(number, handler)
 
     def _note(self, number: int, frame: object) -> None:
-        if self._signal_number == number == signal.SIGINT:
-            raise KeyboardInterrupt
-        self._signal_number = number
+        if number != self._signal_number:
+            self._signal_number = number
+            self._asked_at = time.monotonic()
+            StopRequests.is_pending = True
+        elif number == signal.SIGINT or time.monotonic() >= self._asked_at + ECHO_SECONDS:
+            raise Aborted(number, "Stopped at once, with no new checkpoint.")
+        elif self._echo is None:  # It counts after all if the step does not end.
+            self._echo = threading.Timer(ECHO_SECONDS, os.kill, (os.getpid(), number))
+            self._echo.start()
+
+    def _forget_echo(self) -> None:
+        self._echo = self._echo or threading.Timer(0, int)
+        self._echo.cancel()
 
     def check(self) -> None:
         """Raise `Stopped` if a signal has come."""
         if self._signal_number:
+            self._forget_echo()
             raise Stopped(self._signal_number)

@@ -5,7 +5,7 @@ import numpy as np
 from ..configs import Config
 
 ENVS, MEMORY, AGENT, VALIDATION, EVALUATION, CALLBACKS, ACTING, DEMONSTRATIONS = range(8)
-AUGMENTATION, RESETS, ACTORS, BASELINE = range(8, 12)
+AUGMENTATION, RESETS, ACTORS, BASELINE, PLAY_OFF = range(8, 13)
 
 
 def generator(config: Config, *stream: int) -> np.random.Generator:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..agents import DQN
 from ..memory import ReplayMemory
+from .runs.summary import CUT, is_cut
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -38,7 +39,8 @@ class Result:
         score = self.summary.get("score")
         return (
             f"Result(env={self.summary.get('env')!r}, steps={self.summary.get('steps')}, "
-            f"score={score if score is None else format(score, '.6g')}, "
+            f"score={score if score is None else format(score, '.6g')}"
+            f"{CUT * is_cut(self.summary)}, "
             f"folder={str(self.folder)!r})"
         )
 

@@ -9,11 +9,12 @@ from typing import Any
 
 import torch
 
-from ..agents import DQN
+from ..agents import DQN, habits
 from ..configs import Config
 from ..memory import ReplayMemory
 from .envs.replaying import ReplayablePlayer
 from .errors import RunError
+from .runs.folder import still_owned
 from .runs.metrics import as_metric, require_free_names
 
 
@@ -26,6 +27,7 @@ class Counters:
     target_updates: int = 0
     loss_sum: Any = 0.0  # Since the last log line. On a GPU it stays there until it is read.
     loss_count: int = 0
+    longest_episode: int = 0
 
     def count_updates(self, updates: int, mean_loss: torch.Tensor) -> None:
         """Add a burst of updates."""
@@ -72,6 +74,12 @@ class Run:
         self.callback_error: BaseException | None = None
         self.check_for_stop: Callable[[], None] = lambda: None  # For a loop that has to wait.
         self.clock_zero = time.monotonic()
+        self.lock: Any = None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in ("config", "callbacks"):
+            habits.refuse_setting("run", name)
+        super().__setattr__(name, value)
 
     @property
     def agent(self) -> DQN:
@@ -111,6 +119,10 @@ class Run:
     def seconds(self) -> float:
         """The time that the run has taken, with that before any resume."""
         return time.monotonic() - self.clock_zero
+
+    def own_folder(self) -> Path:
+        """Return the folder to write in, unless another has taken its place."""
+        return still_owned(self.lock)
 
     def notify(self, hook: str, *arguments: Any) -> None:
         """Call a hook of every callback, in order."""

@@ -1,13 +1,12 @@
 """`evaluate`: the returns of an agent on any env that suits it."""
 
-import warnings
 from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
 
 from ..agents import DQN
-from ..configs import Config
+from ..configs import Config, ConfigError
 from ..configs.files import anchored, users_settings
 from ..memory import checks
 from . import env_setup
@@ -49,14 +48,13 @@ def evaluate(
             f"evaluate needs a DQN, such as result.agent or DQN.load(folder), not {agent!r:.80}"
         )
     if settings.get("log_info"):
-        warnings.warn(
-            "evaluate gives only the returns. For log_info, use `relive eval --log-info`.",
-            stacklevel=2,
-        )
+        raise ConfigError("evaluate gives only the returns. Use `relive eval --log-info`.")
     examiner = examiner_for(agent, env, settings | {"seed": seed, "eval_epsilon": epsilon})
     config = examiner.recipe.config
-    played = examiner.play(agent, generator(config, EVALUATION), checks.count("episodes", episodes))
-    warn_of_cuts(played, config)
+    played = examiner.score(
+        agent, generator(config, EVALUATION), checks.count("episodes", episodes)
+    )
+    warn_of_cuts(played)
     return [episode.total_reward for episode in played]
 
 

@@ -27,7 +27,7 @@ from .callbacks.tensorboard import TensorBoard
 from .callbacks.users import UsersCallbacks
 from .callbacks.validation import Validation
 from .diagnoses import diagnose
-from .errors import RunError, Stopped, describe
+from .errors import Aborted, FolderLost, RunError, Stopped, describe
 from .evaluation import Examiner
 from .importing import NAMELESS
 from .process import StopRequests
@@ -66,7 +66,7 @@ class Session:
             self._checkpoints,
             Signals(self._stops),
         ]
-        self._to_close = list(writers)
+        self._to_close = writers[1:]
         if torch.get_num_threads() > 1 and run.agent.device.type == "cpu":
             crowding = Crowding(run)
             run.callbacks = [AllThreads(crowding), *run.callbacks, crowding]
@@ -86,9 +86,11 @@ class Session:
                 self._train()
                 if run.callback_error is None:
                     run.summary = self._score() | extra
-                    folder.write_json(run.folder / folder.SUMMARY, run.summary)
+                    folder.write_json(run.own_folder() / folder.SUMMARY, run.summary)
                     self._draw_curves()
                     run.notify("on_end")
+            except (Aborted, FolderLost):
+                raise
             except Stopped as stop:
                 saved = f"Stopped and saved at step {self._checkpoints.saved_step:,}."
                 raise Stopped(stop.signal_number, f"{saved} {self._how_to_resume()}") from None
@@ -106,7 +108,7 @@ class Session:
         try:
             self._run.loop.train()
         except BaseException as error:
-            if isinstance(error, Stopped) or self._run.loop.has_failed_cleanly:
+            if type(error) is Stopped or self._run.loop.has_failed_cleanly:
                 self._checkpoints.save(self._run)
             raise
         self._checkpoints.save(self._run)
@@ -121,10 +123,10 @@ class Session:
         run = self._run
         seconds = run.seconds
         self._validation.go_back_to_best(run)
-        run.agent.save(run.folder / folder.MODEL)
+        run.agent.save(run.own_folder() / folder.MODEL)
         rng = generator(run.config, EVALUATION)
-        episodes = self._examiner.play(run.agent, rng, run.config.eval_episodes)
-        metrics = folder.read_metrics(run.folder)
+        episodes = self._examiner.score(run.agent, rng, run.config.eval_episodes)
+        metrics = folder.read_metrics(run.own_folder())
         table = figures.summarize(run, metrics, self._validation.best_step, episodes, seconds)
         table["random_returns"] = random_returns(run, metrics, self._examiner, episodes)
         table["diagnoses"] = diagnose(run, metrics, table)
@@ -134,7 +136,8 @@ class Session:
     def _draw_curves(self) -> None:
         from .runs import plots  # Matplotlib is slow to import.
 
-        plots.plot_runs([self._run.folder], self._run.folder / folder.CURVES)
+        path = self._run.own_folder()
+        plots.plot_runs([path], path / folder.CURVES)
 
     def _explain(self, error: Exception) -> str:
         saved_step = self._checkpoints.saved_step

@@ -1,5 +1,9 @@
 """A run's whole state: a walk over its pieces, each of which has a `state_dict`."""
 
+import functools
+import operator
+import warnings
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -28,6 +32,11 @@ def state_of(run: Run) -> dict[str, Any]:
 def restore(run: Run, saved: checkpoint.Checkpoint) -> None:
     """Bring a new run to where the checkpoint left off."""
     state = saved.state
+    for *way, last in saved.lost:
+        warnings.warn(f"The checkpoint could not hold {last!r}, so that starts anew.", stacklevel=1)
+        with suppress(LookupError, TypeError):
+            then, now = (functools.reduce(operator.getitem, way, s) for s in (state, state_of(run)))
+            then[last] = now[last]
     with checkpoint.reading(saved.path):
         run.clock_zero -= state["seconds"]
         run.counters = Counters(**state["counters"])

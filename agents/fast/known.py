@@ -24,11 +24,11 @@ AGENTS = Path(__file__).parents[1]
 # The CRC-32 of each file that compiled code repeats. Edit one, and your edit is what runs. To
 # bring the fast paths back, make them match it; tests/agents/fast then names the new figure.
 PROVED_SOURCES = {
-    "dqn.py": 0x820AC77F,
+    "dqn.py": 0x4DEC9CFC,
     "networks/dense.py": 0xB320D198,
-    "networks/encoders.py": 0x2FBC7CBC,
+    "networks/encoders.py": 0xB1AE912C,
     "networks/images.py": 0xF3AE7659,
-    "networks/q_network.py": 0x8E8C3295,
+    "networks/q_network.py": 0xEB1BAB0E,
     "optimizers.py": 0x3ABF4B24,
     "rules/bootstrap.py": 0x5C953C29,
     "rules/mean.py": 0x1C96BC54,

@@ -1,7 +1,7 @@
 """From an observation to a vector of features, with an encoder for each kind of space."""
 
 import math
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -106,9 +106,28 @@ class Custom(nn.Module):
         super().__init__()
         self.module = module
         self._spaces = leaf_spaces(space)
+        self._given_in_eval = {name for name, layer in module.named_modules() if not layer.training}
 
     def forward(self, obs: Nest) -> Tensor:
-        return self.module(map_leaves(_as_input, self._spaces, obs)).flatten(1)
+        features = self.module(map_leaves(_as_input, self._spaces, obs))
+        if not isinstance(features, Tensor):
+            raise ValueError(
+                f"your network returns a {type(features).__name__}, and must return one tensor of "
+                "shape (rows, features). It sees one step at a time, so in place of an LSTM or a "
+                "GRU that remembers earlier steps, set recurrent=True."
+            )
+        return features.flatten(1)
+
+    def train(self, mode: bool = True) -> Self:
+        """Set the mode, but leave in eval mode the layers that are frozen or were given in it."""
+        super().train(mode)
+        for name, layer in self.module.named_modules() if mode else ():
+            learns = [parameter.requires_grad for parameter in layer.parameters()]
+            if learns and not any(learns):
+                layer.eval()
+            elif name in self._given_in_eval:
+                layer.training = False
+        return self
 
 
 def _as_input(space: Space, leaf: Tensor) -> Tensor:

@@ -5,12 +5,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 from torch.nn.utils.parametrizations import spectral_norm
 
 from ...configs import AgentConfig
 from .images import Pixels
 
 CHANNELS = (16, 32, 32)  # Of the three stages, at a width of 1.
+POWER_ITERATIONS = 15  # As many as torch makes for a new layer.
 
 
 class Impala(Pixels):
@@ -62,4 +64,30 @@ def _pooling(size: tuple[int, int], side: int) -> nn.Module:
     left = [math.ceil(length / 2 ** len(CHANNELS)) for length in size]
     if min(left) < side:
         raise ValueError(f"the IMPALA encoder leaves {left} of {size}. Lower impala_pool to fit.")
-    return nn.AdaptiveMaxPool2d(side)
+    return AdaptiveMaxPool(left, side)
+
+
+class AdaptiveMaxPool(nn.Module):
+    """Equals torch's, which ONNX lacks and whose gradient on a GPU differs from call to call."""
+
+    def __init__(self, size: list[int], side: int) -> None:
+        super().__init__()
+        self.rows, self.columns = (
+            [(i * length // side, math.ceil((i + 1) * length / side)) for i in range(side)]
+            for length in size
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = torch.stack([x[..., start:end].max(dim=3).values for start, end in self.columns], 3)
+        return torch.stack([x[:, :, start:end].max(dim=2).values for start, end in self.rows], 2)
+
+
+@torch.no_grad()
+def estimate_spectral_norms(network: nn.Module) -> None:
+    """Bring every spectral norm up to date, after its weights were drawn anew."""
+    for layer in network.modules():
+        if isinstance(layer, parametrize.ParametrizationList):
+            layer.train()  # Each call then takes a step of the power iteration.
+            for _ in range(POWER_ITERATIONS):
+                layer()
+            layer.eval()

@@ -13,22 +13,25 @@ from gymnasium import Space
 from torch import Tensor, nn
 
 from ...configs import AgentConfig
+from ...configs.values import LARGEST
 from ...memory import checks
 from ...memory.nest import Nest
 from .dense import Dense, Noise
 from .encoders import Custom, example_batch, make_encoder
-from .impala import Impala
+from .impala import Impala, estimate_spectral_norms
 from .implicit import QuantileEmbedding, even_levels
 from .recurrent import Core
 
 # A weight takes four bytes in each network, in the gradient and in the optimizer's two averages.
 BYTES_PER_WEIGHT = 20
+ROOM_TO_GROW = 1.25  # Moving the atoms disturbs the values, so each move leaves this much room.
 
 
 class QNetwork(nn.Module):
     """Gives outputs of shape (rows, actions), or (rows, actions, atoms) for a distribution."""
 
     atoms: Tensor | None
+    return_bounds: Tensor | None  # Those that the atoms span, if they follow the rewards.
 
     def __init__(
         self, space: Space, actions: int, config: AgentConfig, encoder: nn.Module | None = None
@@ -52,11 +55,15 @@ class QNetwork(nn.Module):
         self.embedding = QuantileEmbedding(head[0]) if is_implicit else None
         self.advantage = _layers(head, config, actions * per_action)
         self.value = _layers(head, config, per_action) if config.dueling else None
-        self.register_buffer("atoms", _atoms(config), persistent=False)
+        is_categorical = config.distribution == "categorical"
+        is_fitted = is_categorical and LARGEST in (-config.value_min, config.value_max)
+        self.register_buffer("atoms", _atoms(config) if is_categorical else None, is_fitted)
+        self.register_buffer("return_bounds", torch.zeros(2) if is_fitted else None)
         dense = [module for module in self.modules() if isinstance(module, Dense)]
         self.noise_sizes = [size for layer in dense for size in layer.noise_sizes]
         if config.init == "xavier":
             _xavier(dense if encoder is not None else self.modules())
+            estimate_spectral_norms(self)
 
     def forward(
         self, obs: Nest, noise: Tensor | None = None, levels: Tensor | None = None
@@ -114,6 +121,16 @@ class QNetwork(nn.Module):
             return outputs.mean(dim=2)
         return outputs
 
+    def cover_returns(self, lowest: float, highest: float) -> None:
+        """Widen the atoms, if need be, so that they span these returns."""
+        assert self.return_bounds is not None and self.atoms is not None
+        low, high = self.return_bounds.tolist()
+        if lowest < low or highest > high:
+            low = ROOM_TO_GROW * lowest if lowest < low else low
+            high = ROOM_TO_GROW * highest if highest > high else high
+            self.return_bounds.copy_(torch.tensor([low, high]))
+            self.atoms.copy_(_atoms(self._config, low, high))
+
     @property
     def tensors(self) -> list[Tensor]:
         """All that the target network copies."""
@@ -165,10 +182,16 @@ def _through(layers: nn.ModuleList, x: Tensor, noise: Noise) -> Tensor:
     return x
 
 
-def _atoms(config: AgentConfig) -> Tensor | None:
-    if config.distribution != "categorical":
-        return None
-    return torch.linspace(config.value_min, config.value_max, config.atoms, dtype=torch.float32)
+def _atoms(config: AgentConfig, low: float = -1.0, high: float = 1.0) -> Tensor:
+    """Return evenly spaced atoms. `low` and `high` stand in for the ends that are not set."""
+    span = high - low
+    if config.value_min != -LARGEST:
+        low = config.value_min
+        high = high if high > low else low + span
+    if config.value_max != LARGEST:
+        high = config.value_max
+        low = low if low < high else high - span
+    return torch.linspace(low, high, config.atoms, dtype=torch.float32)
 
 
 @torch.no_grad()

@@ -18,7 +18,8 @@ class Core(nn.GRU):
 
     def unroll(self, features: Tensor, state: Tensor) -> Tensor:
         """From (rows, steps, features) and (rows, units), to the state after each step."""
-        return self(features, state[None].contiguous())[0]
+        # cuDNN gives a gradient only in training mode, which changes nothing else in one layer.
+        return self.train()(features, state[None].contiguous())[0]
 
     def step(self, features: Tensor, state: Tensor) -> Tensor:
         """One step of `unroll`, written out so that it can be exported for any number of rows."""

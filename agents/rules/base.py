@@ -29,7 +29,7 @@ class Rule(nn.Module):
         if cls.__hash__ is None:  # A dataclass gives up its hash, and torch needs one.
             cls.__hash__ = object.__hash__
         # A run's config names the rule with these, so that the run can make it again.
-        vars(rule)["_made_with"] = (arguments, options)
+        vars(rule)["made_with"] = (arguments, options)
         return rule
 
     def loss(

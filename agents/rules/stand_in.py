@@ -1,7 +1,5 @@
 """The rule of a loaded agent whose own rule was not given again."""
 
-import warnings
-
 from torch import Tensor
 
 from ..inputs import Transitions
@@ -10,18 +8,13 @@ from .q_function import QFunction
 
 
 class StandIn(Rule):
-    """Learns by the built-in rule, and says so."""
-
-    def __init__(self, built_in: Rule) -> None:
-        self.built_in = built_in
+    """Refuses to learn, because any other rule would undo what the user's has taught."""
 
     def loss(
         self, online: QFunction, target: QFunction, batch: Transitions
     ) -> tuple[Tensor, Tensor]:
-        """The built-in rule's loss, after a warning."""
-        warnings.warn(
-            "This model was trained with your own rule, and now learns by the built-in one. "
-            "To keep yours, pass it as DQN.load(..., rule=MyRule()).",
-            stacklevel=1,
+        """Raise an error that says how to pass the rule."""
+        raise ValueError(
+            "this model was trained with your own rule. To learn more, pass it again, as in "
+            "DQN.load(..., rule=MyRule())."
         )
-        return self.built_in.loss(online, target, batch)

@@ -40,7 +40,7 @@ def test_files_as_people_save_them(encoding):
         ("loss = 'hubre'", "Did you mean 'huber'"),
         ("hidden = 64", "hidden must be a list"),
         ("convolutions = [[32, 8]]", "must have 3 numbers"),
-        ("value_min = 10", "value_min must be below value_max"),
+        ("value_min = 10\nvalue_max = 5", "value_min must be below value_max"),
         ("score = 'best'", "validate_every"),
         ("wrappers = [3]", "each of wrappers"),
         ("env_kwargs = {day = 2026-01-01}", "env_kwargs can hold only"),

@@ -239,8 +239,7 @@ def test_a_callbacks_checkpoint_does_not_take_the_files_of_the_runs_own(small):
     settings = QUICK | {"memory_directory": "m", "checkpoint_every": 100, "out": "run"}
     with pytest.raises(Exception, match="checkpoint of step 100 is kept"):
         train(PICTURES, **settings, callbacks=[At(150, crash)])
-    with pytest.warns(match="goes without it"):
-        assert len(train(PICTURES, **settings, resume=True).memory) == 400
+    assert len(train(PICTURES, **settings, resume=True, callbacks=[]).memory) == 400
 
 
 def test_only_its_own_run_writes_to_a_runs_directory_and_a_copy_is_free(small):
@@ -272,7 +271,7 @@ def test_frames_without_a_checkpoint_are_refused_unless_their_run_starts_again(s
     ):
         Path(name).unlink()
     before = sizes("m")
-    with pytest.raises(FileExistsError, match="no checkpoint of it"):
+    with pytest.raises(FileExistsError, match="may still need"):
         ReplayMemory(5, directory="m")
     assert sizes("m") == before
     assert len(train(PICTURES, **settings, resume=True).memory) == 100

@@ -9,11 +9,13 @@ import pytest
 import torch
 from envs import Masked
 from gymnasium import spaces
-from settings.probes import GREEDY, set_values, tiny_run
+from settings.probes import GREEDY, Corridor, set_values, tiny_run
 
 from relive.agents import DQN
 from relive.configs import AgentConfig
+from relive.configs.files import to_toml
 from relive.memory import ReplayMemory
+from relive.training import train
 
 VECTOR = spaces.Box(-10, 10, (2,))
 PICTURE = spaces.Box(0, 255, (1, 36, 36), np.uint8)
@@ -94,8 +96,10 @@ def test_train_hands_the_agent_every_one_of_its_settings():
         "fused": False,
         "bfloat16": True,
     }
-    config = tiny_run(**settings).agent.config
-    assert {name: getattr(config, name) for name in settings} == settings
+    stored = dataclasses.replace(tiny_run().agent.config, **settings | {"mask_key": ""})
+    Path("all.toml").write_text(to_toml(stored))  # Typed, some would be refused as idle.
+    config = train(Corridor, "all.toml").agent.config
+    assert {name: getattr(config, name) for name in settings} == settings | {"mask_key": ""}
 
 
 # The learning target and the loss

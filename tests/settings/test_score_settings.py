@@ -52,7 +52,7 @@ def test_the_score_is_of_the_last_agent_the_best_or_training(scripted_run, kind,
     [
         ({"score_episodes": 2}, 2),
         ({"score_episodes": 8}, 0.5),
-        ({"score_episodes": 2, "score_steps": 8}, 1),
+        ({"score_steps": 8}, 1),
     ],
 )
 def test_a_training_score_covers_the_last_episodes_or_steps(scripted_run, settings, score):
@@ -115,7 +115,8 @@ def test_validation_waits_for_the_mean_of_ten_training_episodes(scripted_run):
 @pytest.mark.setting("validation_episodes", "validation_steps")
 @pytest.mark.parametrize(("steps", "episodes"), [(0, 7), (12, 3)])
 def test_a_validation_plays_whole_episodes_by_count_or_by_steps(spy, steps, episodes):
-    tiny_run(validate_every=40, validation_episodes=7, validation_steps=steps, eval_envs=1)
+    length = {"validation_steps": steps} if steps else {"validation_episodes": 7}
+    tiny_run(validate_every=40, eval_envs=1, **length)
     assert len(evaluation_acts(spy)) == 5 * episodes
 
 

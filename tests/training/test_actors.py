@@ -20,6 +20,7 @@ from relive.training.errors import RunError
 from relive.training.runs.settings import for_new_run
 
 SHORT = QUICK | {"actors": 3, "piece_steps": 5, "learning_rate": 1e-12, "update_every": 4}
+del SHORT["epsilon_steps"]
 pytestmark = pytest.mark.filterwarnings("ignore:.*(ignores its seed|no update|No episode ended)")
 
 

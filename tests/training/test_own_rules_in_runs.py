@@ -1,10 +1,7 @@
-import copy
-import warnings
 from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 from helpers import QUICK, TESTS, assert_same_run, flags, relive, weights
 from pieces import Cautious, Constant, Stateful
 from torch import nn
@@ -37,8 +34,8 @@ def test_a_rule_is_used_from_python_and_from_a_config():
 def test_a_rule_with_parameters_and_state_resumes_exactly(capsys):
     train(**QUICK | {"steps": 150}, rule=Stateful(), out="run")
     assert relive(capsys, "train", "--resume=run", "--steps=300")[0] == 0
-    resumed = train(rule=(rule := Stateful()), out="run", resume=True, steps=400)
-    assert rule.calls == resumed.summary["updates"]
+    resumed = train(rule=Stateful(), out="run", resume=True, steps=400)
+    assert resumed.agent.rule.calls == resumed.summary["updates"]
     assert_same_run("run", train(**QUICK, rule=Stateful()).folder)
     with pytest.raises(ConfigError, match="rule is"):
         train(rule=Cautious(), out="run", resume=True)
@@ -83,19 +80,6 @@ def test_a_sweep_varies_a_rule_and_labels_it(capsys, workers_in_this_process):
     assert row.label == "Mine" and '"value": -7' in row.protocol
     (run,) = Path("runs").glob("*/summary.json")
     assert_same_run(run.parent, train(**LEARNING, rule=Constant(-7), out="alone").folder)
-
-
-def test_a_second_run_of_one_module_warns_and_a_copy_does_not():
-    module = nn.Linear(4, 8)
-    untrained = copy.deepcopy(module)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "An earlier run")
-        first = train(**QUICK, network=module, out="run")
-        assert first.agent.online.encoder.module is module
-        assert torch.equal(weights(train(**QUICK, network=untrained).agent), weights(first.agent))
-        train(network=module, out="run", resume=True, steps=420)
-    with pytest.warns(UserWarning, match="An earlier run has already trained this network"):
-        train(**QUICK, network=lambda space: nn.Sequential(module, nn.ReLU()))
 
 
 @pytest.mark.parametrize("fused", [True, False])

@@ -53,7 +53,7 @@ def test_it_recalls_a_cue_wherever_it_is_played_and_plain_dqn_cannot(capsys):
 def test_each_row_holds_the_state_of_its_own_episode_from_before_its_observation(overlap):
     settings = SHORT | {"num_envs": 3, "learning_starts": 1_000, "overlap": overlap}
     result = train(partial(Drift, VECTOR, 9), **settings)
-    for steps in episodes(result.memory):
+    for (steps,) in episodes(result.memory, len(result.memory)):
         state = np.zeros(6, np.float32)
         for obs, stored in zip(steps.obs, steps.extras["recurrent_state"], strict=True):
             np.testing.assert_allclose(stored, state, atol=1e-6)
@@ -126,7 +126,10 @@ def test_a_run_draws_such_sequences_and_gives_each_one_priority(monkeypatch):
 @pytest.mark.parametrize(
     ("env", "more"),
     [
-        (partial(Drift, PARTS, 9), EVERYTHING | {"frame_stack": 1, "rule": Cautious()}),
+        (
+            partial(Drift, PARTS, 9),
+            EVERYTHING | {"frame_stack": 1, "double": False, "rule": Cautious()},
+        ),
         (Masked, {"overlap": True, "distribution": "implicit", "atoms": 3, "munchausen": 0.9}),
         (Masked, {"preload": "shown", "demonstration_share": 0.25, "num_envs": 1, "eval_envs": 1}),
     ],

@@ -52,7 +52,12 @@ class Actor:
         rows = config.num_envs * config.piece_steps
         self._memory = ReplayMemory(rows, n_step=config.n_step, gamma=config.gamma, compact=True)
         recipe = parts.training_recipe(config, self._given)
-        env = building.make_captured(recipe, self._memory, first_seeds(rng, config.num_envs))
+        env = building.make_captured(
+            recipe,
+            self._memory,
+            first_seeds(rng, config.num_envs),
+            lambda copies: copies.set_attr("info_layout", self._given.info_layout),
+        )
         self._agent = parts.new_agent(config, self._given, env)
         self._player = Player(env, rng, config.mask_key)
         self._player.start()

@@ -8,13 +8,16 @@ The learner makes the same updates at the same steps as `Loop`. An actor is aske
 only as one of its own is taken, so none can run more than two pieces ahead.
 """
 
+import dataclasses
 import io
 import os
 import statistics
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
+from typing import Any
 
+from ...agents.copying import own_copies
 from ...memory import Batch, ReplayMemory, inside
 from .. import on_ray, schedules
 from ..envs.player import Episode
@@ -39,7 +42,12 @@ class ApeX(Loop):
                 "each actor would normalise by statistics of its own. With actors, scale the env "
                 "by fixed numbers, and not by NormalizeObservation or NormalizeReward."
             )
-        self._given = given
+        # An actor has no GPU, so it is sent copies that lie on the CPU.
+        encoder: Any = run.agent.online.encoder
+        network, rule = own_copies(
+            None if given.network is None else encoder.module, given.rule and run.agent.rule
+        )
+        self._given = dataclasses.replace(given, network=network, rule=rule)
         self._steps: Iterator[list[Episode]] = iter(())
         self._last_pieces: dict[int, tuple[str, int]] = {}
         self._published = -UPDATES_BETWEEN_WEIGHTS

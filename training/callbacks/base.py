@@ -1,9 +1,12 @@
 """The interface of a callback."""
 
+import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
+from ...configs.values import nearest
 from ..envs.player import Episode
+from ..errors import RunError
 from ..run import Run
 
 
@@ -19,6 +22,11 @@ class Callback:
         ...     def on_episode(self, run, episode):
         ...         run.log({"thousands_of_steps": episode.length / 1000})
     """
+
+    def __new__(cls, *arguments: Any, **options: Any) -> Self:
+        callback = super().__new__(cls)
+        vars(callback)["made_with"] = (arguments, options)  # Reports tell runs apart by them.
+        return callback
 
     def on_start(self, run: Run) -> None:
         """Called before the first step, and again on each resume, after `load_state_dict`."""
@@ -49,11 +57,33 @@ class Callback:
         """Take back what `state_dict` returned, on a resume."""
 
 
-def hooks_of(callbacks: list[Callback]) -> dict[str, list[Callable[..., None]]]:
-    """For each hook, the methods that override it. Calling the empty ones would slow each step."""
+HOOKS = [name for name in vars(Callback) if name.startswith("on_")]
+
+
+def hooks_of(callbacks: list[Callback]) -> dict[str, list[Callable[..., Any]]]:
+    """Return each hook's overriding methods. Calling the empty ones would slow each step."""
     hooks = {}
-    for name, empty in vars(Callback).items():
-        if name.startswith("on_"):
-            methods = [getattr(callback, name) for callback in callbacks]
-            hooks[name] = [m for m in methods if getattr(m, "__func__", None) is not empty]
+    for name in HOOKS:
+        methods = [getattr(callback, name) for callback in callbacks]
+        hooks[name] = [
+            m for m in methods if getattr(m, "__func__", None) is not vars(Callback)[name]
+        ]
     return hooks
+
+
+def require_known_hooks(callback: Callback) -> None:
+    """Refuse a method that is named like a hook, and that neither a run nor the callback calls."""
+    methods = dict(inspect.getmembers(type(callback), inspect.isfunction))
+    called = {name for method in methods.values() for name in _names_in(method.__code__)}
+    for name in methods.keys() - called - set(HOOKS):
+        if name.lstrip("_").startswith("on_") or name in ("_init_callback", "init_callback"):
+            hook = "'on_start'" if "init" in name else nearest(name, HOOKS, 1)
+            raise RunError(
+                f"{type(callback).__name__}.{name} is no hook, so it would never be called. Did "
+                f"you mean {hook}? The hooks are {', '.join(HOOKS)}."
+            )
+
+
+def _names_in(code: Any) -> set[str]:
+    inner = (_names_in(constant) for constant in code.co_consts if inspect.iscode(constant))
+    return set(code.co_names).union(*inner)

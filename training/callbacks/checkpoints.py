@@ -3,6 +3,7 @@
 import time
 
 from .. import env_setup
+from ..errors import RunError
 from ..run import Run
 from ..runs import checkpoint, folder
 from ..schedules import times_due
@@ -32,11 +33,14 @@ class Checkpoints(Callback):
         """Write the checkpoint, and beside it the agent as a model file."""
         began = time.monotonic()
         run.require_finite()
-        checkpoint.write(run.folder / folder.CHECKPOINT, run.config, state_of(run), run.memory)
+        path = run.own_folder() / folder.CHECKPOINT
+        lost = checkpoint.write(path, run.config, state_of(run), run.memory)
         has_trained = run.step > self.saved_step
         self.saved_step = run.step
         env_setup.record(run)
         if has_trained:  # Otherwise the folder may hold a finished run's best agent.
-            run.agent.save(run.folder / folder.MODEL)
+            run.agent.save(run.own_folder() / folder.MODEL)
+        if lost:
+            raise RunError(f"{lost[0]} The model and all else were saved.")
         took = time.monotonic() - began
         self._next_time = time.monotonic() + max(SHORTEST_GAP, took / SHARE_OF_THE_TIME)

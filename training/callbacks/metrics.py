@@ -18,9 +18,10 @@ class Metrics(Callback):
         self._file: MetricsFile | None = None
 
     def on_start(self, run: Run) -> None:
-        self._file = MetricsFile(run.folder, self._saved_bytes)
+        self._file = MetricsFile(run.own_folder, run.step, self._saved_bytes)
 
     def on_episode(self, run: Run, episode: Episode) -> None:
+        run.counters.longest_episode = max(run.counters.longest_episode, episode.length)
         line = {"episode_return": episode.total_reward, "episode_length": episode.length}
         run.record(line | {key: info_value(episode, key) for key in run.config.log_info})
 
@@ -56,8 +57,3 @@ class Metrics(Callback):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._saved_bytes = state["bytes"]
-
-    def close(self) -> None:
-        """Close the file."""
-        if self._file:
-            self._file.close()

@@ -1,6 +1,7 @@
 """status.json, from which a sweep or a report learns about a run that is under way."""
 
 import time
+from contextlib import suppress
 from typing import Any
 
 from ...configs.files import PRESETS
@@ -36,5 +37,6 @@ class Status(Callback):
         self._write(run)
 
     def _write(self, run: Run) -> None:
-        folder.write_json(run.folder / folder.STATUS, {"step": run.step} | self._facts)
+        with suppress(PermissionError):  # On Windows, a reader can keep it from being replaced.
+            folder.write_json(run.own_folder() / folder.STATUS, {"step": run.step} | self._facts)
         self._next_time = time.monotonic() + SECONDS_BETWEEN_WRITES

@@ -1,6 +1,5 @@
 """The user's callbacks, as one callback that keeps them from disturbing the run by accident."""
 
-import warnings
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -33,7 +32,7 @@ class UsersCallbacks(Callback):
     def on_start(self, run: Run) -> None:
         self._call("on_start", run)
         if run.callback_error is None:  # State that cannot be saved should not wait to be found.
-            trees.flatten(self.state_dict()["states"], {}, "the state of callbacks")
+            trees.flatten(self.state_dict()["states"], {})
 
     def on_episode(self, run: Run, episode: Episode) -> None:
         self._call("on_episode", run, episode)
@@ -56,7 +55,8 @@ class UsersCallbacks(Callback):
         with self._own_random_numbers(run, hook):
             for method in self._listeners[hook]:
                 try:
-                    method(run, *arguments)
+                    if method(run, *arguments) is False and hook == "on_step":
+                        run.stop()  # As in Stable-Baselines3.
                 except BaseException as error:
                     if run.callback_error is None:
                         run.callback_error = error
@@ -82,7 +82,7 @@ class UsersCallbacks(Callback):
         self._torch_state = torch_state
 
     def state_dict(self) -> dict[str, Any]:
-        states = {name: callback.state_dict() for name, callback in self._callbacks.items()}
+        states = {name: _state_or_error(callback) for name, callback in self._callbacks.items()}
         return {
             "states": self._absent_states | states,
             "agent_rng": self._agent_rng.bit_generator.state,
@@ -95,14 +95,18 @@ class UsersCallbacks(Callback):
         self._memory_rng.bit_generator.state = state["memory_rng"]
         self._torch_state = state["torch"]
         for name, own in state["states"].items():
-            if name in self._callbacks:
+            if name not in self._callbacks:
+                self._absent_states[name] = own  # A later resume may have the callback again.
+            elif not isinstance(own, Exception):
                 self._callbacks[name].load_state_dict(own)
-            elif own:
-                self._absent_states[name] = own
-                warnings.warn(
-                    f"The run had the callback {name}, and goes on without it. Its state is kept.",
-                    stacklevel=1,
-                )
+
+
+def _state_or_error(callback: Callback) -> Any:
+    """Return an error in place of raising it, so that the rest of the run is still saved."""
+    try:
+        return callback.state_dict()
+    except Exception as error:
+        return error
 
 
 def _by_name(callbacks: list[Callback]) -> dict[str, Callback]:

@@ -8,7 +8,7 @@ from ...configs import Config
 from .. import env_setup
 from ..envs.player import Episode
 from ..evaluation import Examiner, count_cuts, info_means
-from ..randomness import VALIDATION, generator
+from ..randomness import PLAY_OFF, VALIDATION, generator
 from ..run import Run
 from ..schedules import times_due
 from .base import Callback
@@ -71,21 +71,23 @@ class Validation(Callback):
         """Score the agent, and keep its weights if no earlier score was better."""
         config = run.config
         env_setup.record(run)
-        episodes = self._examiner.play(
-            run.agent,
-            generator(config, VALIDATION, run.step),
-            episodes=math.inf if config.validation_steps else config.validation_episodes,
-            steps=config.validation_steps or math.inf,
-        )
-        score = statistics.fmean(episode.total_reward for episode in episodes)
+        score, episodes = self._play(run, VALIDATION, run.step)
         self.validated_at = run.step
         if config.score == "best" and (self.best_return is None or score >= self.best_return):
             self.best_return = score
             self.best_step = run.step
-            weights = run.agent.online.state_dict()
-            self.best_weights = {name: tensor.clone() for name, tensor in weights.items()}
-            self.best_statistics = run.agent.env_setup["statistics"]
+            self.best_weights, self.best_statistics = _weights_and_statistics(run)
         return score, episodes
+
+    def _play(self, run: Run, *stream: int) -> tuple[float, list[Episode]]:
+        config = run.config
+        episodes = self._examiner.play(
+            run.agent,
+            generator(config, *stream),
+            episodes=math.inf if config.validation_steps else config.validation_episodes,
+            steps=config.validation_steps or math.inf,
+        )
+        return statistics.fmean(episode.total_reward for episode in episodes), episodes
 
     def _stop_if_solved(self, run: Run) -> None:
         best = -math.inf if self.best_return is None else self.best_return
@@ -93,18 +95,49 @@ class Validation(Callback):
             run.stopped_by = "validation"
 
     def go_back_to_best(self, run: Run) -> None:
-        """Give the agent the best weights, once the last ones have had their turn too."""
+        """Give the agent the best weights, once the last ones have had their turn too.
+
+        If the best no longer repeat their score, the env has changed since, so earlier scores say
+        nothing. The two then meet on the same new episodes.
+        """
         if not self.best_weights:
             return
-        if self.validated_at < run.step:
+        last = _weights_and_statistics(run)
+        best = self.best_weights, self.best_statistics
+        may_have_changed = self.best_step != run.step and (
+            run.config.callbacks or not run.player.is_atari
+        )
+        if (
+            may_have_changed
+            and self._score(run, best, VALIDATION, self.best_step) != self.best_return
+        ):
+            scores = [self._score(run, each, PLAY_OFF, run.step) for each in (best, last)]
+            if scores[1] >= scores[0]:
+                self.best_step = run.step
+                self.best_weights, self.best_statistics = last
+        elif self.validated_at < run.step:
+            _give(run, *last)
             self._validate(run)
-        run.agent.online.load_state_dict(self.best_weights)
-        run.agent.target.load_state_dict(self.best_weights)
-        if self.best_statistics is not None:
-            run.agent.env_setup["statistics"] = self.best_statistics
+        _give(run, self.best_weights, self.best_statistics)
+
+    def _score(self, run: Run, agent: tuple[Any, Any], *stream: Any) -> float:
+        _give(run, *agent)
+        return self._play(run, *stream)[0]
 
     def state_dict(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in STATE}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         vars(self).update({name: state[name] for name in STATE})
+
+
+def _weights_and_statistics(run: Run) -> tuple[dict[str, Any], Any]:
+    weights = {name: tensor.clone() for name, tensor in run.agent.online.state_dict().items()}
+    return weights, run.agent.env_setup["statistics"]
+
+
+def _give(run: Run, weights: dict[str, Any], statistics: Any) -> None:
+    run.agent.online.load_state_dict(weights)
+    run.agent.target.load_state_dict(weights)
+    if statistics is not None:
+        run.agent.env_setup["statistics"] = statistics

@@ -1,5 +1,6 @@
 """The `relive` command. Each subcommand is a file, which imports torch only once it runs."""
 
+import io
 import os
 import re
 import sys
@@ -27,6 +28,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         atari ...
         0
     """
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Windows would write a file in its code page.
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     arguments = _parser().parse_args(argv)
     try:
         with warnings.catch_warnings():

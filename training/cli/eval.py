@@ -33,6 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--log-info", metavar="LIST", help="keys of info to report")
     parser.add_argument("--seed", metavar="N", help="by default the run's own")
     parser.add_argument("--device", default="auto")
+    flags.add_trust(parser)
     parser.add_argument(
         "--video", metavar="FILE", type=Path, help="record an episode as .gif or .mp4"
     )
@@ -48,7 +49,8 @@ def run(arguments: argparse.Namespace) -> None:
 
     given = {key: getattr(arguments, flag) for flag, key in SETTINGS.items()}
     settings = {key: flags.parse(key, text) for key, text in given.items() if text is not None}
-    agent = models.load_agent(arguments.run, settings["device"])
+    code = ["wrappers", *(() if "eval_env" in settings else ("env", "eval_env"))]
+    agent = models.load_agent(arguments.run, settings["device"], arguments.trust, code)
     examiner = _examiner(arguments.run, agent, settings)
     config = examiner.recipe.config
     if not (config.eval_episodes or arguments.video):
@@ -57,7 +59,7 @@ def run(arguments: argparse.Namespace) -> None:
         if arguments.video:
             total = video.record(agent, examiner.recipe, arguments.video)
             print(f"Wrote {arguments.video}, an episode with return {total:.6g}")
-        episodes = examiner.play(agent, generator(config, EVALUATION), config.eval_episodes)
+        episodes = examiner.score(agent, generator(config, EVALUATION), config.eval_episodes)
     if returns := [episode.total_reward for episode in episodes]:
         print(
             f"{config.env}: mean {statistics.fmean(returns):.6g} over {len(returns)} episodes, "

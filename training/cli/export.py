@@ -3,11 +3,14 @@
 import argparse
 from pathlib import Path
 
+from . import flags
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """The command's own arguments."""
     parser.add_argument("run", metavar="DIR", type=Path, help="a run's folder, or a model file")
     parser.add_argument("--out", metavar="FILE", type=Path, required=True, help=".onnx or .pt2")
+    flags.add_trust(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -15,7 +18,7 @@ def run(arguments: argparse.Namespace) -> None:
     from ...agents.export import SETUP
     from ..runs import models
 
-    agent = models.load_agent(arguments.run, "cpu")
+    agent = models.load_agent(arguments.run, "cpu", arguments.trust)
     agent.export(arguments.out)
     print(f"Wrote {arguments.out}. It takes a batch of observations and gives their Q-values.")
     if agent.config.recurrent:

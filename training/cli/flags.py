@@ -64,6 +64,12 @@ def add_setting(group: Any, name: str, about: str = "") -> None:
     group.add_argument(flag_of(name), help=about, **options)
 
 
+def add_trust(parser: argparse.ArgumentParser) -> None:
+    """Add the flag that lets a stored run's code run."""
+    about = "run the code that a stored run's config names, even if the run is not yours"
+    parser.add_argument("--trust", action="store_true", help=about)
+
+
 def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:
     """The settings whose flags were given."""
     return {key: parse(key, value) for key, value in vars(arguments).items() if key in FIELDS}

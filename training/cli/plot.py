@@ -8,13 +8,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     """The command's own arguments."""
     parser.add_argument("runs", metavar="DIR", nargs="+", type=Path)
     parser.add_argument(
-        "--out", metavar="FILE", type=Path, default="comparison.png", help="png, svg or pdf"
+        "--out", metavar="FILE", type=Path, help="png, svg or pdf; by default comparison.png"
     )
 
 
 def run(arguments: argparse.Namespace) -> None:
     """Draw the learning curves of runs in one picture."""
-    from ..runs.plots import plot_runs
+    from ..runs import folder, plots
 
-    plot_runs(arguments.runs, arguments.out)
-    print(f"Wrote {arguments.out}")
+    out = arguments.out or folder.free_path(Path("comparison.png"), plots.is_ours)
+    plots.plot_runs(arguments.runs, out)
+    print(f"Wrote {out}")

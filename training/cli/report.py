@@ -9,7 +9,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "source", metavar="DIR", type=Path, help="a folder of runs, or a CSV of scores"
     )
-    parser.add_argument("--out", metavar="DIR", type=Path, help="by default the same folder")
+    parser.add_argument("--out", type=Path, help="a folder or an HTML file; by default beside it")
 
 
 def run(arguments: argparse.Namespace) -> None:

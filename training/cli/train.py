@@ -16,6 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--resume", metavar="DIR", help="continue this run; --steps takes it further"
     )
+    flags.add_trust(parser)
     flags.add_settings(parser)
 
 
@@ -30,4 +31,4 @@ def run(arguments: argparse.Namespace) -> None:
             raise RunError("a run resumes in its own folder. Leave --out away, or copy the folder.")
         read_config(Path(arguments.resume))
         settings |= {"out": arguments.resume, "resume": True}
-    train(preset=arguments.preset, **settings)
+    train(preset=arguments.preset, trust=arguments.trust, **settings)

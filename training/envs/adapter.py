@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 import gymnasium as gym
 
 from ...memory.checks import MAX_REWARD
+from ...memory.goals import INFO, InfoLayout, pack_info
 from ...wrappers.recording import snapshot
 from ..errors import EnvError, describe
 from . import layers, sharing
@@ -41,6 +42,8 @@ class Adapter(gym.Wrapper):
 
     Attributes:
         cut_at: The length at which evaluation cuts an episode, or 0.
+        info_layout: If it is set, each step's `info` is also passed on, packed.
+        keeps_info: Whether it is passed on whole instead.
     """
 
     def __init__(self, env: gym.Env, mask_key: str, closes_env: bool) -> None:
@@ -49,7 +52,9 @@ class Adapter(gym.Wrapper):
         self.closes_env = closes_env
         self.has_time_limit = layers.has_time_limit(env)
         self._observations = Observations(env.observation_space)
-        self._masks = Masks(env, mask_key)
+        self.info_layout: InfoLayout | None = None
+        self.keeps_info = False
+        self.wrappers_that_log = layers.wrappers_that_log(env)
         self._normalizers = Normalizers(env)
         self._is_normalized = bool(self._normalizers)
         self._steps = 0
@@ -57,8 +62,24 @@ class Adapter(gym.Wrapper):
         self._undo.enter_context(sharing.claim(env))
         self._undo.callback(self._normalizers.thaw)
         layers.accept_any_reset(env, self._undo)
+        self._recorders = layers.Recorders(env, self._undo)
+        self._masks = Masks(env, mask_key, self._undo)
         self._tap = layers.RewardTap(env, self._undo)
         self.reward_wrappers = self._tap.wrappers
+
+    @property
+    def muted(self) -> frozenset[str]:
+        """The classes of the user's recording wrappers that see none of the steps."""
+        return self._recorders.muted
+
+    @muted.setter
+    def muted(self, kinds: frozenset[str]) -> None:
+        self._recorders.muted = kinds
+
+    @property
+    def unread_mask(self) -> str:
+        """What seems to be an action mask and is not obeyed, as the first reset showed, or ""."""
+        return self._masks.unread
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         """The vector env's `options` are its own, and the env gets none."""
@@ -100,6 +121,10 @@ class Adapter(gym.Wrapper):
             kept = self._masks.info_with_mask(info, terminated, ended)
             if ended:
                 kept[ENDING] = self._ending(info, is_cut)
+            if self.info_layout:
+                kept[INFO] = pack_info(info, self.info_layout)
+            elif self.keeps_info:
+                kept[INFO] = info
         except (Exception, SystemExit) as error:
             self._fail(f"step({short(action)}), step {self._steps:,} of an episode", error)
         if self._is_normalized:

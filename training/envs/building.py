@@ -2,18 +2,22 @@
 
 import functools
 import warnings
-from contextlib import ExitStack
+from collections.abc import Callable
+from contextlib import ExitStack, closing, suppress
 from typing import Any
 
+import gymnasium as gym
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from ...configs import Config
 from ...memory import ReplayMemory
+from ...memory.goals import INFO
 from ...wrappers import atari, capture
 from ...wrappers.atari_pipeline import for_learning
 from ..errors import EnvError, RunError
 from . import sharing
 from .adapter import Adapter
+from .finding import find_maker, registered
 from .in_process import InProcess
 from .recipe import Recipe
 from .watching import Watched
@@ -26,38 +30,61 @@ ATARI_SETTINGS = (
 LONGEST_GAME = 27_000  # Steps: half an hour of play.
 
 
-def make_captured(recipe: Recipe, memory: ReplayMemory, seeds: list[int]) -> Any:
-    """A copy of the env for each of `seeds`, which are those of their first episodes."""
+def make_captured(
+    recipe: Recipe,
+    memory: ReplayMemory,
+    seeds: list[int],
+    prepare: Callable[[Any], None] = lambda copies: None,
+) -> Any:
+    """Make a copy of the env for each of `seeds`, which are those of their first episodes."""
     if recipe.is_atari:
         return make_atari(recipe.config, memory, len(seeds))
     copies = make_copies(recipe, len(seeds))
     try:
+        prepare(copies.unwrapped)
         return capture_copies(copies, recipe.config, memory, seeds)
     except BaseException:
         copies.close()
         raise
 
 
-def make_copies(recipe: Recipe, count: int) -> VectorEnv:
-    """A vector env without autoreset, since the player gives each episode its seed."""
+def make_copies(recipe: Recipe, count: int, probe: bool = True) -> VectorEnv:
+    """Make a vector env without autoreset, since the player gives each episode its seed.
+
+    Raises `SharedEnv` if the copies are one object or, with `probe`, if they disturb each other.
+    """
     if recipe.config.async_envs:
+        if recipe.given is None:  # A worker that cannot find the env would only die.
+            find_maker(recipe.config.env, 0)
         mode = AutoresetMode.DISABLED
-        workers = Workers([recipe.make] * count, context="spawn", autoreset_mode=mode)
+        # The id may have been registered in a notebook, which no worker runs.
+        make = functools.partial(_make_registered, recipe, registered(recipe.config.env))
+        workers = Workers([make] * count, context="spawn", autoreset_mode=mode)
         return Watched(workers)
     with ExitStack() as made:
         envs = [made.enter_context(recipe.make())]
         if count > 1:
             envs.append(made.enter_context(another_copy(recipe, envs[0])))
         envs += [made.enter_context(recipe.make()) for _ in range(count - 2)]
+        if probe and count > 1 and not _are_separate(recipe, envs):
+            for env in envs:
+                env.closes_env = False
+            raise sharing.SharedEnv
         copies = Watched(InProcess(envs))
         made.pop_all()
     return copies
 
 
-def another_copy(recipe: Recipe, first: Adapter, always_probe: bool = False) -> Adapter:
-    """A second copy, or `SharedEnv` if it would disturb the first."""
+def _make_registered(recipe: Recipe, spec: Any) -> Adapter:
+    if spec:
+        gym.registry.setdefault(spec.id, spec)
+    return recipe.make()
+
+
+def another_copy(recipe: Recipe, first: Adapter) -> Adapter:
+    """Make a second copy, or raise `SharedEnv` if it is the first again."""
     try:
-        second = recipe.make()
+        return recipe.make()
     except sharing.SharedEnv:
         first.closes_env = False  # It is the caller's own object, which may be used again.
         raise
@@ -66,14 +93,26 @@ def another_copy(recipe: Recipe, first: Adapter, always_probe: bool = False) -> 
             f"{error}\nThat was its second copy. If there can be only one, set num_envs=1 and "
             "eval_envs=1."
         ) from error.__cause__
-    with ExitStack() as made:
-        made.enter_context(second)
-        is_suspect = always_probe or sharing.hold_a_common_object(first, second)
-        if is_suspect and sharing.disturb_each_other(first, second, recipe.config.mask_key):
-            first.closes_env = second.closes_env = False  # Nor is their simulator ours to close.
-            raise sharing.SharedEnv
-        made.pop_all()
-    return second
+
+
+def is_disturbed(first: Adapter, recipe: Recipe) -> bool:
+    """Return whether playing an env of the recipe changes what `first` shows."""
+    try:
+        second = another_copy(recipe, first)
+    except sharing.SharedEnv:
+        return True
+    with second:
+        if sharing.disturb_each_other(first, second, recipe.config.mask_key):
+            first.closes_env = second.closes_env = False  # Their simulator is not ours to close.
+            return True
+    return False
+
+
+def _are_separate(recipe: Recipe, envs: list[Adapter]) -> bool:
+    """Probe two spare copies, so that those in use stay as they are, or else two of those."""
+    with suppress(EnvError), closing(recipe.make()) as first:
+        return not is_disturbed(first, recipe)
+    return not sharing.disturb_each_other(envs[0], envs[1], recipe.config.mask_key)
 
 
 def capture_copies(copies: VectorEnv, config: Config, memory: ReplayMemory, seeds: Any) -> Any:
@@ -90,6 +129,7 @@ def capture_copies(copies: VectorEnv, config: Config, memory: ReplayMemory, seed
         frame_stack=config.frame_stack if config.frame_stack > 1 else None,
         hook=hook if config.clip_rewards or has_masks != stores_masks else None,
         state_keys=[config.mask_key] if stores_masks else [],
+        info_keys=[INFO] if copies.unwrapped.get_attr("info_layout")[0] else [],  # type: ignore[attr-defined]
     )
 
 

@@ -13,6 +13,7 @@ from ...memory import ReplayMemory, checks, inside
 from .. import importing
 from ..errors import EnvWarning, describe
 from . import building
+from .masks import require_masks_read
 from .player import first_seeds
 from .recipe import Recipe
 from .values import short
@@ -75,6 +76,7 @@ def _check_pipeline(recipe: Recipe) -> None:
     with _open(recipe, memory, count) as env:
         print(f"Observations: {short(env.single_observation_space)}")
         print(f"Actions:      {short(env.single_action_space)}")
+        require_masks_read(env)
         witness = _random_play(env, config, STEPS // count)
         if witness.mask is not None:
             print("Action masks: found, and obeyed")
@@ -121,6 +123,3 @@ def _check_seeding(recipe: Recipe) -> None:
             plays += [_random_play(env, config, REPEATED_STEPS) for _ in range(repeats)]
     if not all(plays[0].saw_the_same_as(other) for other in plays[1:]):
         warnings.warn(IGNORED_SEED, EnvWarning, stacklevel=1)
-    if config.num_envs > 1 or config.eval_envs > 1:
-        with recipe.make() as first:
-            building.another_copy(recipe, first, always_probe=True).close()

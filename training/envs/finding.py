@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib
 import inspect
 import multiprocessing
 import warnings
@@ -82,11 +83,6 @@ def registered(env_id: str) -> Any:
 
 
 def _unknown(env_id: str) -> RunError:
-    if is_worker():
-        return RunError(
-            f"{env_id!r} is not registered in the processes of async_envs. Register it in a "
-            f"module, and give the env as module:{env_id}."
-        )
     if module := module_that_registers(env_id):
         return RunError(
             f"there is no env {env_id!r} until the installed module {module} is imported. "
@@ -103,8 +99,8 @@ def _import_known_package(env_id: str) -> Any:
     for prefix, (module_name, package) in PACKAGES.items():
         if env_id.startswith(prefix) and env_id not in gym.registry:
             try:
-                module = importing.import_module(module_name)
-            except RunError:
+                module = importlib.import_module(module_name)
+            except ImportError:
                 raise RunError(f"{env_id} needs a package: pip install '{package}'") from None
             with warnings.catch_warnings(action="ignore"), contextlib.suppress(AttributeError):
                 module.register_envs()

@@ -31,7 +31,8 @@ def module_that_registers(env_id: str) -> str:
     candidates = list(dict.fromkeys(_candidates(env_id)))[:MOST_CANDIDATES]
     if not candidates:
         return ""
-    command = [sys.executable, "-c", TRIAL, env_id, *candidates]
+    # With -P, no file in the working directory can pass for one of those modules.
+    command = [sys.executable, "-P", "-c", TRIAL, env_id, *candidates]
     with contextlib.suppress(subprocess.SubprocessError):
         trial = subprocess.run(
             command, stdin=subprocess.DEVNULL, capture_output=True, timeout=SECONDS, check=True

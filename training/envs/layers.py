@@ -1,5 +1,7 @@
 """Looking inside an env's wrappers, and reaching in where they leave no other way."""
 
+import functools
+import io
 from contextlib import ExitStack
 from typing import Any
 
@@ -8,6 +10,7 @@ import gymnasium as gym
 from .finding import takes
 
 REWARD_WRAPPERS = (gym.RewardWrapper, gym.wrappers.NormalizeReward)
+RECORDERS = frozenset({"Monitor", "RecordEpisodeStatistics"})
 
 
 def layers_of(env: Any) -> list[Any]:
@@ -45,6 +48,61 @@ def accept_any_reset(env: gym.Env, undo: ExitStack) -> None:
     for layer in layers_of(env):
         if not (takes(layer.reset, "seed") and takes(layer.reset, "options")):
             _replace(layer, "reset", _LenientReset(layer.reset), undo)
+
+
+class Recorders:
+    """Lets calls go past the wrappers that log a user's episodes, such as a `Monitor`.
+
+    Attributes:
+        muted: The names of the classes that are passed by.
+    """
+
+    def __init__(self, env: gym.Env, undo: ExitStack) -> None:
+        self.muted: frozenset[str] = frozenset()
+        for layer in layers_of(env)[:-1]:
+            if kinds := RECORDERS & {kind.__name__ for kind in type(layer).__mro__}:
+                for name in ("reset", "step"):
+                    _replace(layer, name, _Bypass(self, kinds, layer, name), undo)
+
+
+class _Bypass:
+    def __init__(self, recorders: Recorders, kinds: frozenset[str], layer: Any, name: str) -> None:
+        self._recorders = recorders
+        self._kinds = kinds
+        self._inner = layer.env
+        self._name = name
+        self._own = getattr(layer, name)
+
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        is_muted = self._kinds & self._recorders.muted
+        return (getattr(self._inner, self._name) if is_muted else self._own)(*arguments, **options)
+
+
+def wrappers_that_log(env: gym.Env) -> list[str]:
+    """Return the names of the env's wrappers that hold a file open for writing."""
+
+    def holds_a_file(layer: Any) -> bool:
+        values = [
+            *vars(layer).values(),
+            getattr(vars(layer).get("results_writer"), "file_handler", 0),
+        ]
+        return any(isinstance(v, io.IOBase) and not v.closed and v.writable() for v in values)
+
+    return [type(layer).__name__ for layer in layers_of(env)[:-1] if holds_a_file(layer)]
+
+
+class ObservationTap:
+    """Keeps the newest observation of an inner layer, before outer wrappers have changed it."""
+
+    def __init__(self, layer: Any, undo: ExitStack) -> None:
+        self.obs: Any = None
+        for name in ("reset", "step"):
+            _replace(layer, name, functools.partial(self._call, getattr(layer, name)), undo)
+
+    def _call(self, method: Any, *arguments: Any, **options: Any) -> Any:
+        result = method(*arguments, **options)
+        self.obs = result[0]
+        return result
 
 
 class RewardTap:

@@ -23,6 +23,7 @@ class Episode(NamedTuple):
         env: The number of the env's copy that played it.
         terminated: Whether it ended by the env's rules, and not by a time limit.
         was_cut: Whether an evaluation cut it short.
+        seed: That of the last seeded reset, which outside Atari is the episode's own.
 
     Examples:
         >>> from relive.training import Callback
@@ -37,6 +38,7 @@ class Episode(NamedTuple):
     env: int
     terminated: bool
     was_cut: bool
+    seed: int = 0
 
 
 def first_seeds(rng: np.random.Generator, count: int) -> list[int]:
@@ -125,7 +127,8 @@ class Player:
             ending = info[ENDING][i]
         total = self.returns.item(i) if ending.own_return is None else ending.own_return
         length = self.clock - self.began_at[i]
-        return Episode(total, length, ending.info, i, bool(terminated[i]), ending.was_cut)
+        has_terminated = bool(terminated[i])
+        return Episode(total, length, ending.info, i, has_terminated, ending.was_cut, self.seeds[i])
 
     def reset(self, seeds: dict[int, int | None]) -> None:
         """Reset the copies that are keys of `seeds`."""

@@ -17,11 +17,11 @@ from ...configs import Config
 from ...configs.files import as_written
 from ...memory import ReplayMemory, inside
 from ...memory.atomic import replacing
-from ...memory.shelf import MissingFrames
+from ...memory.shelf import DamagedDirectory, MissingFrames
 from ..errors import RunError
 from . import trees
 
-VERSION = 2
+VERSION = 3
 MALFORMED = (
     zipfile.BadZipFile,
     zlib.error,
@@ -41,15 +41,18 @@ class Checkpoint:
     path: Path
     settings: dict[str, Any]
     state: dict[str, Any]
+    lost: list[list[str]] = dataclasses.field(default_factory=list)  # The keys of missing entries.
 
 
-def write(path: Path, config: Config, state: dict[str, Any], memory: ReplayMemory) -> None:
-    """Replace the checkpoint at `path`."""
+def write(path: Path, config: Config, state: dict[str, Any], memory: ReplayMemory) -> list[str]:
+    """Replace the checkpoint at `path`. Returns a message for each entry that it cannot hold."""
     tensors: dict[str, Tensor] = {}
+    lost: dict[trees.Keys, str] = {}
     head = {
         "version": VERSION,
         "config": as_written(config),
-        "state": trees.flatten(state, tensors, "run"),
+        "state": trees.flatten(state, tensors, lost=lost),
+        "lost": list(lost),
     }
     with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
         archive.writestr("state.json", json.dumps(head))
@@ -57,6 +60,7 @@ def write(path: Path, config: Config, state: dict[str, Any], memory: ReplayMemor
         with archive.open("memory.relive", "w", force_zip64=True) as member:
             inside.save_for_a_run(memory, member)
     inside.run_is_saved(memory, path)
+    return list(lost.values())
 
 
 def read(path: Path) -> Checkpoint:
@@ -70,7 +74,10 @@ def read(path: Path) -> Checkpoint:
         if head["version"] == 1:
             return Checkpoint(path, head["config"], _state_of_version_1(head, archive))
         tensors = safetensors.torch.load(archive.read("tensors.safetensors"))
-        return Checkpoint(path, head["config"], trees.unflatten(head["state"], tensors))
+        state = trees.unflatten(head["state"], tensors)
+        if head["version"] == 2:
+            state["callbacks"]["Resets"] = {"made_at": None}
+        return Checkpoint(path, head["config"], state, head.get("lost", []))
 
 
 def read_memory(path: Path, directory: str = "") -> ReplayMemory:
@@ -83,6 +90,8 @@ def read_memory(path: Path, directory: str = "") -> ReplayMemory:
                 f"{path} needs the frames in its run's memory_directory: {error} If the directory "
                 "has moved, resume with --memory-directory and its new place."
             ) from None
+        except DamagedDirectory as error:
+            raise RunError(str(error)) from None
         except PermissionError as error:
             raise RunError(f"{error} A run takes it as --memory-directory.") from None
 
@@ -129,6 +138,6 @@ def reading(path: Path) -> Iterator[None]:
         yield
     except MALFORMED as error:
         raise RunError(
-            f"{path} is damaged, or is not this run's checkpoint: {error}. Restore it from a copy, "
-            "or delete it to train the run again from its start."
+            f"{path} is damaged, or is not this run's checkpoint: {error}. Restore it from a copy. "
+            "Without one, a new run can still start from this run's model, with init_from."
         ) from None

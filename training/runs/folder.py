@@ -1,9 +1,10 @@
 """A run's folder: its name, its lock and its files."""
 
+import codecs
 import itertools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -12,8 +13,8 @@ import filelock
 
 from ...configs import Config, load
 from ...configs.files import to_toml
-from ...memory.atomic import PARTIAL, replacing
-from ..errors import Locked, RunError
+from ...memory.atomic import PARTIAL_FILES, FolderLock, replacing
+from ..errors import FolderLost, Locked, RunError
 
 CONFIG = "config.toml"
 STATUS = "status.json"
@@ -53,27 +54,38 @@ def require_unused(folder: Path, memory_directory: str = "") -> None:
         raise RunError(f"the memory needs a directory of its own, such as {folder / 'memory'}")
     if folder.exists() and not folder.is_dir():
         raise RunError(f"{folder} is a file. Give --out a folder.")
-    found = [path for path in folder.glob("*") if path.name != LOCK and path.suffix != PARTIAL]
+    found = [
+        path for path in folder.glob("*") if not (path.name == LOCK or path.match(PARTIAL_FILES))
+    ]
     if any(not Path(memory_directory).is_relative_to(path.resolve()) for path in found):
         hint = ", or continue its run with --resume" if (folder / CONFIG).exists() else ""
         raise RunError(f"{folder} is not empty. Choose another --out{hint}.")
 
 
 @contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """The system lets go of the lock when its process dies, however that happens."""
-    folder.mkdir(parents=True, exist_ok=True)
-    lock = filelock.FileLock(folder / LOCK, timeout=0)
+def locked(folder: Path) -> Iterator[FolderLock]:
+    """Be the folder's one writer, and clear away what a killed one left."""
+    lock = FolderLock(folder, LOCK)
     try:
         lock.acquire()
     except filelock.Timeout:
         raise Locked(f"another process is training in {folder}. Stop it first.") from None
     try:
-        for leftover in folder.glob(f".*{PARTIAL}"):
+        for leftover in folder.glob(PARTIAL_FILES):
             leftover.unlink()
-        yield
+        yield lock
     finally:
         lock.release()
+
+
+def still_owned(lock: FolderLock) -> Path:
+    """Return the locked folder, unless it has been taken away."""
+    if not lock.is_held:
+        raise FolderLost(
+            f"{lock.folder} was removed, moved or replaced while in use, so nothing more is "
+            "written there. If it was moved, go on from its new place."
+        )
+    return lock.folder
 
 
 def read_config(folder: Path, **settings: Any) -> Config:
@@ -108,21 +120,27 @@ def was_solved(summary: dict[str, Any]) -> bool:
     return summary.get("stopped_early", False) and stopped_by == "validation"
 
 
-def reopen(folder: Path, config: Config) -> None:
+def reopen(folder: Path, config: Config, step: int, planned_steps: int) -> None:
     """Prepare to train a finished run further. That can make it worse, so its model is kept."""
     summary = read_summary(folder)
-    if (
-        not summary
-        or summary["steps"] >= config.steps
-        or (config.stop_early and was_solved(summary))
+    if summary and (
+        summary["steps"] >= config.steps or (config.stop_early and was_solved(summary))
     ):
         return
-    kept = folder / f"model-{summary['steps']}.safetensors"
-    if (folder / MODEL).exists() and not kept.exists():
+    # Without a summary that can be read, the checkpoint's step says where the run ended.
+    has_ended = step >= planned_steps or (folder / SUMMARY).exists()
+    kept = folder / f"model-{summary['steps'] if summary else step}.safetensors"
+    if has_ended and (folder / MODEL).exists() and not kept.exists():
         with replacing(kept) as file:
             file.write((folder / MODEL).read_bytes())
-    if summary.get("stopped_by") == "callback":
+    if summary and summary.get("stopped_by") == "callback":
         write_json(folder / SUMMARY, summary | {"stopped_by": None})
+
+
+def free_path(wanted: Path, may_replace: Callable[[Path], bool]) -> Path:
+    """Return the first of name.x, name-2.x and so on at which nothing of the user's is lost."""
+    others = (wanted.with_stem(f"{wanted.stem}-{number}") for number in itertools.count(2))
+    return next(filter(may_replace, itertools.chain([wanted], others)))
 
 
 def write_text(path: Path, text: str) -> None:
@@ -138,15 +156,17 @@ def write_json(path: Path, table: dict[str, Any]) -> None:
 
 def read_summary(folder: Path) -> dict[str, Any] | None:
     """The figures of the run as it last finished, if it has."""
-    return _read_json(folder / SUMMARY)
+    summary = read_json(folder / SUMMARY)
+    return summary if summary and isinstance(summary.get("steps"), int) else None
 
 
 def read_status(folder: Path) -> dict[str, Any]:
     """How far the run has come, and what kind it is. A run of release 1 gives an empty table."""
-    return _read_json(folder / STATUS) or {}
+    return read_json(folder / STATUS) or {}
 
 
-def _read_json(path: Path) -> dict[str, Any] | None:
+def read_json(path: Path) -> dict[str, Any] | None:
+    """Return the table in a file, or None if the file is missing or damaged."""
     try:
         table = json.loads(path.read_bytes())
     except (FileNotFoundError, ValueError):
@@ -155,12 +175,16 @@ def _read_json(path: Path) -> dict[str, Any] | None:
 
 
 def read_metrics(folder: Path) -> list[dict[str, Any]]:
-    """Every whole line. A run that is under way may have written half of its last."""
+    """Return every whole line. A run that is under way may have written half of its last."""
     path = folder / METRICS
-    try:
-        lines = path.read_bytes().split(b"\n")[:-1]
-        return [json.loads(line) for line in lines if line.strip()]
-    except FileNotFoundError:
-        return []
-    except ValueError as error:
-        raise RunError(f"{path} has a line that is not JSON: {error}") from None
+    data = path.read_bytes().removeprefix(codecs.BOM_UTF8) if path.exists() else b""
+    lines = []
+    for number, text in enumerate(data.splitlines(keepends=True), 1):
+        try:
+            lines += [json.loads(text.decode()) | {}] if text.strip() else []
+        except (ValueError, TypeError):
+            if text.endswith((b"\n", b"\r")):
+                raise RunError(
+                    f"line {number} of {path} is not JSON in UTF-8. Correct or remove it."
+                ) from None
+    return lines

@@ -3,11 +3,11 @@
 import json
 import math
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from .folder import METRICS
+from .folder import METRICS, read_metrics, write_text
 
 # Scores and reports are made from these.
 RESERVED = ("step", "seconds", "episode_return", "episode_length", "validation_return")
@@ -34,25 +34,30 @@ def as_metric(name: str, value: Any) -> bool | int | float | str | None:
 
 
 class MetricsFile:
-    """Appends to metrics.jsonl, after dropping the lines that a checkpoint does not cover."""
+    """Appends to metrics.jsonl, after dropping the lines that came after the checkpoint.
 
-    def __init__(self, folder: Path, keep_bytes: int) -> None:
-        self._file = (folder / METRICS).open("ab", buffering=0)
-        if self._file.tell() < keep_bytes:  # Someone has cut the file: keep its whole lines.
-            keep_bytes = (folder / METRICS).read_bytes().rfind(b"\n") + 1
-        self._file.truncate(keep_bytes)
+    An editor may have saved the file anew, so it is opened for each line, and its size is counted
+    as if it still had our own spacing.
+    """
+
+    def __init__(self, folder: Callable[[], Path], step: int, saved_bytes: int) -> None:
+        self._folder = folder
+        self._bytes = 0
+        kept = []
+        for line in read_metrics(folder()):
+            text = json.dumps(line) + "\n"
+            if line["step"] < step or (line["step"] == step and self._bytes < saved_bytes):
+                kept.append(text)
+                self._bytes += len(text)
+        write_text(folder() / METRICS, "".join(kept))
 
     def write(self, line: dict[str, Any]) -> None:
         """Append one line."""
-        data = json.dumps(line).encode() + b"\n"
-        while data:  # A disk that is nearly full takes a part, and refuses the rest.
-            data = data[self._file.write(data) :]
+        with open(os.path.join(self._folder(), METRICS), "ab") as file:
+            self._bytes += file.write(json.dumps(line).encode() + b"\n")
 
     def sync(self) -> int:
         """Put the lines on disk, and return their size."""
-        os.fsync(self._file.fileno())
-        return os.fstat(self._file.fileno()).st_size
-
-    def close(self) -> None:
-        """Close the file."""
-        self._file.close()
+        with (self._folder() / METRICS).open("ab") as file:
+            os.fsync(file.fileno())
+        return self._bytes

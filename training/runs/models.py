@@ -1,12 +1,13 @@
 """Finding the agent in a run's folder, whether the run has finished or not."""
 
 import dataclasses
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from ...agents import DQN, model_file
 from ...memory import ReplayMemory
-from .. import importing
+from .. import importing, trust
 from ..envs import building
 from ..envs.recipe import Recipe
 from ..errors import RunError
@@ -22,8 +23,11 @@ def folder_of(source: Path) -> Path | None:
     return source.parent if is_in_run else None
 
 
-def load_agent(source: Path, device: str) -> DQN:
-    """The agent in a run's folder or a model file, with any network that the run's config names."""
+def load_agent(source: Path, device: str, trusts: bool, also: Sequence[str] = ()) -> DQN:
+    """Load the agent in a run's folder or a model file, with any network that its config names.
+
+    `also` are the other settings whose code the caller is going to run.
+    """
     path = folder_of(source)
     if path is None:
         return DQN.load(source, device=device)
@@ -33,6 +37,9 @@ def load_agent(source: Path, device: str) -> DQN:
             "this run's network came from Python and has no name to import. Load the agent there, "
             f"with DQN.load({str(source)!r}, network=...), and call evaluate or agent.export."
         )
+    if not trusts:
+        needed = ["network", *also, *(("env", "wrappers") if _lacks_model(source) else ())]
+        trust.require(config, dict.fromkeys(needed), path)
     network = importing.find_network(config.network)
     if not _lacks_model(source):
         return DQN.load(source, device=device, network=network)

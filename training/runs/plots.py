@@ -2,6 +2,7 @@
 
 import io
 import math
+import os
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from .panels import PANELS, Curves, series
 __all__ = ["Picture", "as_text", "draw_runs", "plot_runs", "series", "style"]
 
 FORMATS = ("png", "svg", "pdf")
+MAKER = "Drawn by Relive"  # In a PNG's metadata.
 
 
 class Picture(Figure):
@@ -50,7 +52,13 @@ def plot_runs(runs: list[Path], out: Path) -> None:
         raise RunError(f"a plot is saved as {', '.join(FORMATS)}, not as {out.name}")
     figure = draw_runs(runs)
     with replacing(out) as file:
-        figure.savefig(file, format=out.suffix[1:], dpi=100)
+        metadata = {"Software": MAKER} if out.suffix == ".png" else None
+        figure.savefig(file, format=out.suffix[1:], dpi=100, metadata=metadata)
+
+
+def is_ours(png: Path) -> bool:
+    """Return whether a file is missing, or is a plot that Relive has drawn."""
+    return not png.exists() or (png.is_file() and MAKER.encode() in png.read_bytes()[:200])
 
 
 def draw_runs(runs: list[Path]) -> Picture:
@@ -96,5 +104,6 @@ def _add_legend(axes: Any) -> None:
 
 def _name_the_runs(figure: Figure, runs: list[Path], curves: list[Curves]) -> None:
     handles = [figure.axes[0].plot([], [], color=each.color)[0] for each in curves]
-    labels = [as_text(str(run)) for run in runs]
+    shared = os.path.commonpath([run.resolve().parent for run in runs])
+    labels = [as_text(str(run.resolve().relative_to(shared))) for run in runs]
     figure.legend(handles, labels, loc="outside lower center", ncols=3, fontsize=8, frameon=False)

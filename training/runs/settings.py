@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +18,12 @@ from ...configs.files import (
     read_toml,
     users_settings,
 )
+from ...configs.protocols import ATOMS
+from ...configs.relevance import ATARI, idle_settings
 from ...configs.schema import FIELDS, NEVER_ACTING, settings_that
+from .. import trust
 from ..envs.finding import is_atari
-from ..importing import NAMELESS
+from ..importing import NAMELESS, name_in
 from .folder import read_config, read_summary, was_solved
 
 FREE_ON_RESUME = settings_that("may_change")
@@ -43,7 +47,8 @@ def for_new_run(source: str | os.PathLike[str] | None, settings: dict[str, Any])
         values["memory_directory"] = given["memory_directory"] = str(path)
     has_preset = bool(source and _builds_on_a_preset(find(source)))
     if values.get("offline"):
-        return build(source, _for_offline(values, has_preset) | given)
+        values = _for_offline(values, has_preset) | given
+        return build(source, _fitted(values, _from_own_files(source) | given))
     if not has_preset:
         picked = _picked(values)
         if source:  # The file may be an earlier run's, which acted and learned in turn.
@@ -52,9 +57,59 @@ def for_new_run(source: str | os.PathLike[str] | None, settings: dict[str, Any])
     # Only its author knows whether a network can act and learn at once, so it waits to be asked.
     # Actors leave it nothing to do.
     is_unwanted = values.get("network") or values.get("actors")
-    if is_unwanted and not ("overlap" in settings or _asks_for_overlap(source)):
+    own = _from_own_files(source) | given
+    if is_unwanted and "overlap" not in own:
         values.pop("overlap", None)
-    return build(source, values)
+    return build(source, _fitted(values, own))
+
+
+def _fitted(values: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
+    """Adjust a preset's values that would work against the user's `own`."""
+    values = dict(values)
+    if values.get("preload") and "capacity" not in own:
+        from .data import size_of  # It needs torch, which most sweeps' own process does not.
+
+        capacity, rows = values.get("capacity", Config.capacity), size_of(values["preload"])
+        is_fixed = values.get("offline") or values.get("demonstration_share")
+        values["capacity"] = capacity if rows <= capacity else rows + (0 if is_fixed else capacity)
+    if "learning_rate_end" not in own:  # A schedule that was meant to fall must not rise.
+        rate, end = (
+            values.get("learning_rate", Config.learning_rate),
+            values.get("learning_rate_end", 0),
+        )
+        values |= {"learning_rate_end": rate / 10} if end > rate else {}
+    return values
+
+
+def typed_by_user(source: Any, settings: dict[str, Any]) -> dict[str, Any]:
+    """Return the settings that a user has written out, as flags, as arguments or in a file.
+
+    A file that lists most settings was written by Relive, so its values are no one's choice.
+    """
+    in_files = _from_own_files(source)
+    if len(in_files) <= len(FIELDS) // 2:
+        return checked_settings(in_files | settings)
+    stored = read(source)
+    return {
+        key: value for key, value in checked_settings(settings).items() if value != stored.get(key)
+    }
+
+
+def require_effect(typed: dict[str, Any], configs: list[Config]) -> None:
+    """Refuse a setting that a user has typed and that does nothing in any of these runs."""
+    idle = [_idle(config, typed) for config in configs]
+    for key, value in typed.items():
+        if value and value != FIELDS[key].default and all(key in reasons for reasons in idle):
+            raise ConfigError(f"{key} does nothing {idle[0][key]}. Leave it out, or change that.")
+
+
+def _idle(config: Config, typed: dict[str, Any]) -> dict[str, str]:
+    idle = idle_settings(config, typed)
+    if not any(map(is_atari, (config.env, config.eval_env))):
+        idle |= dict.fromkeys(
+            ATARI.split(), "unless the env is an Atari game that is named by its id"
+        )
+    return idle
 
 
 def _picked(values: dict[str, Any]) -> dict[str, Any]:
@@ -80,12 +135,13 @@ def _for_offline(values: dict[str, Any], has_preset: bool) -> dict[str, Any]:
     return values | NEVER_ACTING
 
 
-def _asks_for_overlap(source: Any, folder: Path = Path()) -> bool:
+def _from_own_files(source: Any, folder: Path = Path()) -> dict[str, Any]:
+    """Return the settings in a user's file and in those that it extends, but not in a preset."""
     path = source and find(source, folder)
     if not path or path in PRESETS.values():
-        return False
+        return {}
     values = read_toml(path)
-    return "overlap" in values or _asks_for_overlap(values.get("extends"), path.parent)
+    return _from_own_files(values.pop("extends", ""), path.parent) | values
 
 
 def _builds_on_a_preset(path: Path) -> bool:
@@ -95,13 +151,17 @@ def _builds_on_a_preset(path: Path) -> bool:
     )
 
 
-def for_resumed_run(folder: Path, source: Any, settings: dict[str, Any]) -> Config:
+def for_resumed_run(folder: Path, source: Any, settings: dict[str, Any], trusts: bool) -> Config:
     """The run's own config, with the changes that a resume allows."""
     saved = read_config(folder)
     asked = read(source) if source else {}
     if saved.offline and source:
         envs = {"env": saved.env, "eval_env": saved.eval_env}
         asked = _for_offline(asked | envs, has_preset=True)
+    if saved.preload and "capacity" not in _from_own_files(source):  # It followed from the data.
+        asked.pop("capacity", None)
+    if "learning_rate_end" not in _from_own_files(source):
+        asked.pop("learning_rate_end", None)
     asked = keeping_earlier(asked, saved)
     asked |= anchored(users_settings(settings), Path())
     require_same(asked, dataclasses.asdict(saved), f"the run in {folder}")
@@ -109,8 +169,27 @@ def for_resumed_run(folder: Path, source: Any, settings: dict[str, Any]) -> Conf
     if summary and was_solved(summary) and asked.get("steps", saved.steps) != saved.steps:
         saved = dataclasses.replace(saved, stop_early=False)  # It is asked to go further.
     # A fixed setting may be given in another form, such as a file that has moved.
-    changes = {key: asked[key] for key in settings if asked[key] != NAMELESS}
+    named = settings.keys() | (asked.keys() & trust.CODE)
+    changes = {key: asked[key] for key in named if asked[key] != NAMELESS}
+    if not trusts:
+        trust.require(saved, [key for key in trust.CODE if key not in changes], folder)
+    if changes.get("callbacks"):
+        _require_same_callbacks(saved.callbacks, changes["callbacks"])
     return dataclasses.replace(saved, **changes)
+
+
+def _require_same_callbacks(then: tuple[Any, ...], now: tuple[Any, ...]) -> None:
+    """Refuse to lose a callback from Python, which may have been steering the run."""
+
+    def class_of(entry: Any) -> str:
+        return name_in(entry).partition("(")[0].replace(":", " ").split()[-1]
+
+    needed = Counter(class_of(entry) for entry in then if name_in(entry).startswith(NAMELESS))
+    for missing in needed - Counter(map(class_of, now)):
+        raise ConfigError(
+            f"the run had the callback {missing}. Pass it again, or give callbacks=[] to go on "
+            "with none."
+        )
 
 
 def keeping_earlier(asked: dict[str, Any], saved: Config) -> dict[str, Any]:
@@ -123,20 +202,21 @@ def keeping_earlier(asked: dict[str, Any], saved: Config) -> dict[str, Any]:
 def require_same(asked: dict[str, Any], saved: dict[str, Any], owner: str) -> None:
     """Refuse a change to a fixed setting. One that is newer than `saved` was at its default."""
     saved = dataclasses.asdict(Config()) | checked_settings(saved)
+    free = [*FREE_ON_RESUME, *(() if saved["distribution"] == "categorical" else ATOMS)]
     for key, value in asked.items():
-        if key not in FREE_ON_RESUME and _essence(key, value) != _essence(key, saved[key]):
+        if key not in free and essence(key, value) != essence(key, saved[key]):
             raise ConfigError(
                 f"{key} is {saved[key]!r} in {owner}, and cannot become {value!r} on a resume. "
                 f"Only {', '.join(FREE_ON_RESUME)} can change; for anything else start a new run."
             )
 
 
-def _essence(key: str, value: Any) -> Any:
+def essence(key: str, value: Any) -> Any:
     """The value without the folders of its files, and with tuples as lists, as in release 1."""
     if isinstance(value, list | tuple):
-        return [_essence(key, part) for part in value]
+        return [essence(key, part) for part in value]
     if isinstance(value, dict):
-        return {name: _essence(key if name == "name" else "", part) for name, part in value.items()}
+        return {name: essence(key if name == "name" else "", part) for name, part in value.items()}
     if not (key and FIELDS[key].metadata["names"]):
         return value
     if key == "memory_directory":  # It may have moved anywhere, and its checksums will show it.

@@ -12,6 +12,14 @@ SCORE_KINDS = {
 }
 
 
+CUT = ", with cut episodes"
+
+
+def is_cut(summary: dict[str, Any]) -> bool:
+    """Return whether the score comes from episodes that evaluation cut short."""
+    return summary.get("score_kind") != "training" and bool(summary.get("eval_cut_episodes"))
+
+
 def training_return(config: Config, metrics: list[dict[str, Any]], step: int) -> float | None:
     """The mean return of the last training episodes up to `step`."""
     episodes = [line for line in metrics if "episode_return" in line and line["step"] <= step]
@@ -55,5 +63,5 @@ def details(info_means: dict[str, float | None], cut_episodes: int) -> list[str]
     """The lines that follow an evaluation's score."""
     lines = [f"Mean {key}: {mean:.6g}" for key, mean in info_means.items() if mean is not None]
     if cut_episodes:
-        lines.append(f"{cut_episodes} of those episodes were cut at eval_max_steps.")
+        lines.append(f"{cut_episodes} of those episodes were cut short (see eval_max_steps).")
     return lines

@@ -36,7 +36,7 @@ def print_estimates(jobs: list[Job], at_once: int) -> None:
     probed: dict[str, Costs] = {}
     seconds = []
     disk = most_ram = 0.0
-    for name, config in jobs:
+    for name, config, _ in jobs:
         protocol = protocol_of(config)
         try:
             costs = probed[protocol] = probed.get(protocol) or _probe(config)

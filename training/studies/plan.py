@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 
 from ...configs import Config, ConfigError
 from ...configs.files import PRESETS, anchored, checked_settings, read_toml
+from ...configs.privacy import redacted
 from ...configs.values import nearest
 from ..runs.folder import slug
-from ..runs.settings import for_new_run
+from ..runs.settings import for_new_run, require_effect, typed_by_user
 from . import published
 
 KEYS = {"presets": list, "envs": list, "seeds": list, "vary": dict, "settings": dict}
@@ -32,6 +33,9 @@ class Job(NamedTuple):
 
     name: str
     config: Config
+    earlier_name: str = (
+        ""  # The one that release 2 gave the folder, which may hold a path or a key.
+    )
 
 
 # Each job as it ends, with the cause of its failure or "". None comes between them, while waiting.
@@ -108,12 +112,19 @@ def jobs(
         given = {**settings, "env": env} if env else {**settings}
         given |= {key: choice.value for key, choice in choices.items()}
         config = for_new_run(preset, given | {"seed": seed})
-        name = _name(preset, config, choices)
+        earlier_name = _name(preset, config.env, seed, {k: c.written for k, c in choices.items()})
+        # runs.csv lists the names, so they hold no path and no text argument.
+        shown = {key: redacted(key, choice.written) for key, choice in choices.items()}
+        name = _name(redacted("preload", preset), redacted("env", config.env), seed, shown)
         if name in found and found[name].config != config:
             # Rarely, as for Pong-v5 and ALE/Pong-v5, two runs come to one name. The last keeps it.
             other = next(f"{name}-{n}" for n in itertools.count(2) if f"{name}-{n}" not in found)
             found[other] = Job(other, found[name].config)
-        found[name] = Job(name, config)
+        found[name] = Job(name, config, earlier_name)
+    configs = [job.config for job in found.values()]
+    varied = {key: max((_as_choice(v).value for v in vary[key]), key=bool) for key in vary}
+    for preset in presets or [""]:
+        require_effect(typed_by_user(preset, {**settings, **varied}), configs)
     return list(found.values())
 
 
@@ -135,14 +146,14 @@ def _as_choice(value: Any) -> Choice:
     return value if isinstance(value, Choice) else Choice(value, value)
 
 
-def _name(preset: str, config: Config, choices: dict[str, Choice]) -> str:
+def _name(preset: str, env: str, seed: int, varied: dict[str, Any]) -> str:
     """Readable, and with a hash where making it fit a file name could make two alike.
 
     A sweep finds its earlier runs by these names, so they must never change.
     """
     parts = [preset] if preset else []
-    parts.append(config.env.replace("ALE/", "").replace("MinAtar/", "MinAtar-"))
-    parts += [f"{key}={choice.written}" for key, choice in choices.items()]
+    parts.append(env.replace("ALE/", "").replace("MinAtar/", "MinAtar-"))
+    parts += [f"{key}={value}" for key, value in varied.items()]
     text = "_".join(parts)
     tail = "" if slug(text) == text else "-" + hashlib.sha256(text.encode()).hexdigest()[:6]
-    return f"{slug(text)}{tail}_seed{config.seed}"
+    return f"{slug(text)}{tail}_seed{seed}"

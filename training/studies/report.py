@@ -1,7 +1,9 @@
 """A report: one HTML page that needs no other file, and its tables as Markdown and CSV."""
 
 import base64
+import hashlib
 import html
+import json
 import re
 import textwrap
 import warnings
@@ -14,6 +16,8 @@ from . import cells, curves, heat_maps
 from .rows import Row
 from .tables import Table, all_tables, distinct, number
 
+ENDINGS = (".md", "-results.csv", "-aggregates.csv", "-incomplete.csv", ".html")
+DIGESTS = "\n<!-- Relive replaces a file only while it has this digest: "
 STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; max-width: 90rem; margin: 2rem auto; padding: 0 1rem }
 div { overflow-x: auto } img { max-width: 100% } p { color: #555; max-width: 60rem }
@@ -25,8 +29,14 @@ td + td:not(.number) { min-width: 7em; overflow-wrap: anywhere }
 
 
 def write(rows: list[Row], out: Path) -> None:
-    """Write report.html, report.md and a CSV file for each table into the folder `out`."""
-    out.mkdir(parents=True, exist_ok=True)
+    """Write report.html, report.md and a CSV file for each table into the folder `out`.
+
+    If the user has written or edited one of them, the report takes another name. `out` may also be
+    the HTML file itself, which is then replaced in any case.
+    """
+    is_named = out.suffix == ".html"
+    (out.parent if is_named else out).mkdir(parents=True, exist_ok=True)
+    path = out if is_named else folder.free_path(out / "report.html", _may_replace)
     _warn_of_repeats(rows)
     tables = all_tables(rows)
     page = [
@@ -38,15 +48,45 @@ def write(rows: list[Row], out: Path) -> None:
         _section("Learning curves", curves.NOTE, curves.pictures(distinct(rows))),
         "</html>",
     ]
-    folder.write_text(out / "report.html", "\n".join(page))
-    folder.write_text(
-        out / "report.md", "\n".join(["# Relive report\n", *map(as_markdown, tables.values())])
+    texts = {f"-{name}.csv": as_csv(table) for name, table in tables.items()}
+    texts[".md"] = "\n".join(["# Relive report\n", *map(as_markdown, tables.values())])
+    texts[".html"] = "\n".join(page)
+    theirs = _users_files(path)
+    digests = {ending: _digest(text.encode()) for ending, text in texts.items()}
+    texts[".html"] += f"{DIGESTS}{json.dumps(digests)} -->\n"
+    for ending in ENDINGS:
+        file = path.with_name(path.stem + ending)
+        if file in theirs and file != path:
+            print(f"Left {file} as it is, since Relive did not write it")
+        elif ending in texts:
+            folder.write_text(file, texts[ending])
+        else:
+            file.unlink(missing_ok=True)
+    print(f"Wrote {path}, with its tables as Markdown and CSV")
+
+
+def _may_replace(page: Path) -> bool:
+    return not _users_files(page)
+
+
+def _users_files(page: Path) -> list[Path]:
+    """Return the files under a report's names that are not as its page says they were written."""
+    html_bytes, _, listed = (page.read_bytes() if page.is_file() else b"").partition(
+        DIGESTS.encode()
     )
-    for stale in ("aggregates", "incomplete"):
-        (out / f"report-{stale}.csv").unlink(missing_ok=True)
-    for name, table in tables.items():
-        folder.write_text(out / f"report-{name}.csv", as_csv(table))
-    print(f"Wrote {out / 'report.html'}, with its tables as Markdown and CSV")
+    files = {ending: page.with_name(page.stem + ending) for ending in ENDINGS}
+
+    def is_ours(ending: str, file: Path) -> bool:
+        content = html_bytes if file == page else file.read_bytes()
+        return f'"{ending}": "{_digest(content)}"'.encode() in listed and listed.endswith(
+            b"} -->\n"
+        )
+
+    return [f for end, f in files.items() if f.exists() and not (f.is_file() and is_ours(end, f))]
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]
 
 
 def _section(title: str, note: str, pictures: list[Picture]) -> str:

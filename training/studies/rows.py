@@ -1,10 +1,15 @@
 """The score of one run, as the row that tables and reports are made from."""
 
+import json
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+from ...configs.privacy import redacted, without_folders
+from .varied import split
+
 CURVE_POINTS = 20
+CUT = " (cut)"  # It follows the kind of a score whose episodes were cut short.
 
 Run = tuple[str, str, int, int]  # Protocol, env, steps and seed.
 Group = tuple[str, str]  # Protocol and label.
@@ -48,6 +53,18 @@ class Row(NamedTuple):
     def rank(self) -> tuple[bool, bool]:
         """Which of two repeats to keep: a finished one, and then a whole run with its curve."""
         return self.is_finished, bool(self.curve)
+
+
+def shareable(row: Row) -> Row:
+    """Return the row with no absolute path, and no text argument of the user's code."""
+    preset, changes = split(row.protocol)
+    values = {key: redacted(key, json.loads(text)) for key, text in changes.items()}
+    parts = (f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in values.items())
+    return row._replace(
+        protocol=" ".join([preset, *parts]),
+        env=redacted("env", row.env),
+        status=without_folders(row.status),
+    )
 
 
 def grouped(rows: Iterable[Row], key: Callable[[Row], Any]) -> dict[Any, list[Row]]:

@@ -1,21 +1,23 @@
 """The scores of runs as rows, read from their folders."""
 
 import math
+import re
 import statistics
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from ...configs import Config, load
+from ...configs import Config, ConfigError, load
 from ...configs.files import PRESETS
 from ...configs.protocols import FIRST_PRESETS, nearest_preset, protocol_of
+from ...memory.datasets import texts_in
 from ...wrappers.atari_pipeline import find_rom
 from ..errors import RunError
 from ..importing import NAMELESS
 from ..runs import folder
-from ..runs.summary import training_return
+from ..runs.summary import is_cut, training_return
 from .published import lengths
-from .rows import CURVE_POINTS, Row
+from .rows import CURVE_POINTS, CUT, Row, shareable
 from .score_table import add_to_table, read_table, write_table
 from .sweep_folder import PLANNED, planned, read_error
 
@@ -34,7 +36,11 @@ __all__ = [
 
 def unstarted(config: Config, error: str = "", preset: str = "") -> Row:
     """The row of a run that has no score yet, or that failed with `error`."""
-    return Row(
+    code = config.wrappers, config.rule, config.callbacks
+    for text in texts_in((config.env_kwargs, config.eval_env_kwargs, _arguments_in(code))):
+        if text:  # An error may quote it.
+            error = re.sub(rf"(?<![^\W_]){re.escape(text)}(?![^\W_])", "...", error)
+    row = Row(
         protocol=protocol_of(config, preset),
         env=config.env,
         steps=config.steps,
@@ -42,6 +48,15 @@ def unstarted(config: Config, error: str = "", preset: str = "") -> Row:
         status=f"failed: {error}" if error else "unfinished",
         kind=config.score,
         label=" ".join(config.label.split()),  # Labels that look the same are the same.
+    )
+    return shareable(row)
+
+
+def _arguments_in(entry: Any) -> list[Any]:
+    if isinstance(entry, tuple):
+        return list(map(_arguments_in, entry))
+    return (
+        [value for key, value in entry.items() if key != "name"] if isinstance(entry, dict) else []
     )
 
 
@@ -62,7 +77,7 @@ def of_run(path: Path, error: str = "") -> list[Row]:
     if summary and folder.is_finished(summary, config):
         row = row._replace(
             status="finished",
-            kind=summary["score_kind"],
+            kind=summary["score_kind"] + CUT * is_cut(summary),
             score=summary["score"],
             seconds=summary["train_seconds"],
         )
@@ -106,4 +121,5 @@ def _rows(path: Path, has_started: bool) -> list[Row]:
             return of_run(path, error)
         return [unstarted(load(planned(path.parent, path.name, "toml")), error)]
     except (RunError, ValueError, KeyError) as damage:
-        return [Row("unknown", path.name, 0, 0, f"failed: cannot be read: {damage}", kind="")]
+        cause = "its config.toml is not valid" if isinstance(damage, ConfigError) else damage
+        return [shareable(Row("unknown", path.name, 0, 0, f"failed: cannot be read: {cause}", ""))]

@@ -7,14 +7,16 @@ from pathlib import Path
 
 from ...configs import ConfigError
 from ...configs.files import to_toml
+from ...memory.atomic import FolderLock
+from .. import trust
 from ..display import Display
 from ..errors import RunError, Stopped
 from ..process import StopRequests, usable_cores
 from ..runs import folder, settings
-from . import index
+from . import index, sources
 from .cluster import on_ray
 from .plan import Job, Outcomes
-from .processes import in_processes
+from .processes import cards_for, in_processes
 from .sweep_folder import PLANNED, planned, step_of, write_error
 
 
@@ -41,17 +43,20 @@ def run(
 
     `on_finished` is called for every finished job, including those of earlier calls.
     """
+    jobs = [under_its_stored_name(job, root) for job in jobs]
     finished = {job.name for job in jobs if _is_finished(job, root)}
     left = [_with_resources(job, root, where) for job in jobs if job.name not in finished]
     most_threads = max((job.config.threads for job in left), default=1)
-    at_once = where.jobs or max(1, usable_cores() // most_threads)
+    cards = [] if where.ray else cards_for(left)
+    at_once = max(1, usable_cores() // most_threads)
+    at_once = where.jobs or min(at_once, len(cards) or at_once)
     print(f"{len(jobs)} runs in {root}: {len(finished)} finished, {len(left)} to do", flush=True)
     if where.dry_run:
         from .estimate import print_estimates  # Only a dry run needs torch in this process.
 
         print_estimates(left, at_once)
         return 0
-    with folder.locked(root):
+    with folder.locked(root) as lock:
         (root / PLANNED).mkdir(exist_ok=True)
         for job in jobs:
             if job.name in finished:
@@ -59,16 +64,23 @@ def run(
         for job in left:
             folder.write_text(planned(root, job.name, "toml"), to_toml(job.config))
             planned(root, job.name, "error").unlink(missing_ok=True)
+            trust.remember(job.config)  # A worker on another machine could not.
         if where.ray:
             outcomes = on_ray(left, root.resolve(), where.ray, where.gpus)
         else:
-            outcomes = in_processes(left, root, at_once)
-        failures = _follow(outcomes, left, root, on_finished)
-        index.write(jobs, root)
+            outcomes = in_processes(left, root, at_once, cards)
+        failures = _follow(outcomes, left, lock, on_finished)
+        listed = root / index.write(jobs, folder.still_owned(lock)).name
     failed = f", {failures} failed" if failures else ""
     print(f"{len(jobs) - failures} of {len(jobs)} runs are finished{failed}")
-    print(f"{root / index.NAME} lists their scores, and `relive report` compares them.")
+    print(f"{listed} lists their scores, and `relive report` compares them.")
     return int(failures > 0)
+
+
+def under_its_stored_name(job: Job, root: Path) -> Job:
+    """Return the job with the name that its folder has, if release 2 began it."""
+    is_earlier = job.earlier_name and (root / job.earlier_name / folder.CONFIG).exists()
+    return Job(job.earlier_name, job.config) if is_earlier else job
 
 
 def _with_resources(job: Job, root: Path, where: Where) -> Job:
@@ -97,11 +109,18 @@ def _is_finished(job: Job, root: Path) -> bool:
             settings.require_same(asked, dataclasses.asdict(saved), str(path))
         except ConfigError as error:
             raise RunError(f"{error} Give this sweep another --out.") from None
-    return folder.is_finished(folder.read_summary(path), job.config)
+        is_finished = folder.is_finished(folder.read_summary(path), job.config)
+        then, now = (settings.essence("callbacks", each.callbacks) for each in (saved, job.config))
+        if is_finished and then != now:
+            raise RunError(f"{path} had other callbacks. Give this sweep another --out.")
+        if is_finished:
+            sources.require_unchanged(root, job.name, job.config)
+        return is_finished
+    return False
 
 
 def _follow(
-    outcomes: Outcomes, jobs: list[Job], root: Path, on_finished: Callable[[Job], None]
+    outcomes: Outcomes, jobs: list[Job], lock: FolderLock, on_finished: Callable[[Job], None]
 ) -> int:
     """Show the progress and each outcome as it comes. Returns the number of failures."""
     done = 0
@@ -109,6 +128,7 @@ def _follow(
     display = Display(sum(job.config.steps for job in jobs), 0)
     with StopRequests() as stops, closing(display), closing(outcomes):
         for outcome in outcomes:
+            root = folder.still_owned(lock)
             try:
                 stops.check()
             except Stopped as stop:

@@ -7,7 +7,7 @@ import numpy as np
 
 from ...wrappers.atari_pipeline import find_rom, game_ids
 from . import aggregates, published
-from .rows import Row, group_names, grouped
+from .rows import CUT, Row, group_names, grouped, shareable
 from .varied import natural
 
 KINDS = {"last": "last evaluation", "best": "best, evaluated again", "training": "training return"}
@@ -41,7 +41,7 @@ def all_tables(rows: list[Row]) -> dict[str, Table]:
 def distinct(rows: list[Row]) -> list[Row]:
     """Keep one row of a seed that was run twice under one label, and give a game one id."""
     ids = {rom: env_id for env_id, rom in game_ids().items()}
-    named = [row._replace(env=ids.get(find_rom(row.env) or "", row.env)) for row in rows]
+    named = [shareable(row._replace(env=ids.get(find_rom(row.env) or "", row.env))) for row in rows]
     repeats = grouped(named, lambda row: row.key)
     return [max(same, key=lambda row: row.rank) for same in repeats.values()]
 
@@ -75,7 +75,7 @@ def _result(runs: list[Row], name: str) -> dict[str, Any]:
         "Env": first.env,
         "Protocol": name,
         "Steps": first.steps,
-        "Score": KINDS.get(first.kind),
+        "Score": KINDS.get(first.kind.removesuffix(CUT)),
         "Each seed": ", ".join(f"{run.seed}: {_score_or_status(run)}" for run in runs),
         "Mean": mean,
         "Human-normalised": None if mean is None else published.human_normalised(first.env, mean),
@@ -88,7 +88,7 @@ def _result(runs: list[Row], name: str) -> dict[str, Any]:
 def _score_or_status(run: Row) -> str:
     if not run.is_finished:
         return run.status.partition(":")[0]
-    return "no score" if run.score is None else number(run.score)
+    return "no score" if run.score is None else number(run.score) + CUT * run.kind.endswith(CUT)
 
 
 def over_games(rows: list[Row]) -> Table:

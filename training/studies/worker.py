@@ -9,8 +9,10 @@ import traceback
 from pathlib import Path
 
 from ...configs import load
-from ..errors import Locked, describe
+from ..errors import FolderLost, Locked, describe
+from ..process import StopRequests
 from ..runs.settings import FREE_ON_RESUME
+from . import sources
 from .sweep_folder import planned, write_error
 
 STOPPED = 75  # The exit code of a worker that a signal stopped: EX_TEMPFAIL, or "try again".
@@ -25,6 +27,8 @@ def attempt(root: Path, name: str) -> None:
     """
     try:
         _train_when_unlocked(root, name)
+    except FolderLost:  # The sweep's folder may be another sweep's by now.
+        traceback.print_exc()
     except Exception as error:
         traceback.print_exc()
         write_error(root, name, describe(error))
@@ -50,7 +54,10 @@ def _train(root: Path, name: str) -> None:
     path = planned(root, name, "toml")
     config = load(path, out=root / name)
     changeable = {key: getattr(config, key) for key in FREE_ON_RESUME}
+    named = sources.named_by(config)
+    sources.record(root, name, named)
     train(preset=path, resume=True, quiet=True, **changeable)
+    sources.record(root, name, sources.imported() | named)
 
 
 def _stop_with_the_sweep() -> None:
@@ -61,7 +68,8 @@ def _stop_with_the_sweep() -> None:
 
     def watch() -> None:
         os.read(pipe, 1)
-        signal.raise_signal(signal.SIGTERM)
+        if not StopRequests.is_pending:  # A second signal would end it with no checkpoint.
+            signal.raise_signal(signal.SIGTERM)
         # A run stops between two steps, so one whose env hangs has to be ended from here.
         time.sleep(SECONDS_TO_SAVE)
         os._exit(STOPPED)

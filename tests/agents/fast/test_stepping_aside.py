@@ -163,7 +163,7 @@ def test_a_layer_moves_exactly_while_it_is_not_frozen(fused):
 def test_a_layer_of_your_own_that_was_frozen_at_first_can_be_unfrozen():
     encoder = nn.Linear(3, 4).requires_grad_(False)
     agent, before = DQN(SPACES["vector"], THREE, seed=0, network=encoder), encoder.weight.clone()
-    encoder.requires_grad_()
+    encoder = agent.online.encoder.module.requires_grad_()
     agent.learn(filled(Drift(SPACES["vector"], 9), 12).sample(8))
     assert not torch.equal(encoder.weight, before)
 

@@ -70,7 +70,8 @@ def test_the_munchausen_policy_has_only_legal_actions():
 
 
 def test_munchausen_mixes_the_probabilities_of_a_categorical_head():
-    agent, batch = agent_and_batch(munchausen=0.9, temperature=1, distribution="categorical")
+    head = {"distribution": "categorical", "value_min": -10, "value_max": 10}
+    agent, batch = agent_and_batch(munchausen=0.9, temperature=1, **head)
     atoms = torch.linspace(-10, 10, 51)
     with torch.no_grad():
         now, following = (agent.target(obs).softmax(2) for obs in (batch.obs, batch.next_obs))

@@ -69,9 +69,9 @@ def test_the_batch_counts_actions_from_zero_and_has_masks_and_extras():
 
 
 def test_a_rules_parameters_are_trained(batch):
-    rule = Stateful()
-    DQN(BOX, THREE, seed=0, rule=rule).learn(batch)
-    assert rule.log_scale.abs().item() == pytest.approx(1e-3, rel=0.01)  # Adam's first step.
+    agent = DQN(BOX, THREE, seed=0, rule=Stateful())
+    agent.learn(batch)
+    assert agent.rule.log_scale.abs().item() == pytest.approx(1e-3, rel=0.01)  # Adam's first step.
 
 
 def test_a_rule_may_be_a_dataclass_or_call_its_base(batch):
@@ -110,13 +110,14 @@ def test_a_rule_that_would_be_ignored_is_refused():
         DQN(BOX, THREE, Config(rule="pieces:Cautious"))
 
 
-def test_its_model_acts_without_the_rule_and_says_so_if_it_learns(batch):
+def test_its_model_acts_without_the_rule_and_needs_it_to_learn(batch):
     agent = DQN(BOX, THREE, seed=0, rule=Stateful())
     agent.learn(batch)
     agent.save("agent.safetensors")
     loaded = DQN.load("agent.safetensors")
     np.testing.assert_array_equal(loaded.values(batch.obs), agent.values(batch.obs))
-    with pytest.warns(UserWarning, match="trained with your own rule"):
+    with pytest.raises(ValueError, match="trained with your own rule"):
         loaded.learn(batch)
-    DQN.load("agent.safetensors", rule=(rule := Stateful())).learn(batch)
-    assert rule.calls == 1
+    loaded = DQN.load("agent.safetensors", rule=Stateful())
+    loaded.learn(batch)
+    assert loaded.rule.calls == 1

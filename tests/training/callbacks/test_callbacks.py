@@ -106,7 +106,8 @@ def test_an_exception_reaches_the_caller_unchanged_after_a_checkpoint(hook, erro
     with pytest.raises(type(error)) as raised:
         train(**QUICK, out="run", callbacks=[failing, CountEpisodes()])
     assert raised.value is error and Path("run/checkpoint.zip").exists()
-    resumed = train(out="run", resume=True, callbacks=[CountEpisodes()])
+    mended = type("Failing", (Callback,), {})()
+    resumed = train(out="run", resume=True, callbacks=[mended, CountEpisodes()])
     assert resumed.summary["resumed_from_step"] >= 200 * (hook != "on_start")
     assert_same_run("run", train(**QUICK, callbacks=[CountEpisodes()]).folder)
 
@@ -129,8 +130,7 @@ def test_a_config_names_callbacks_and_their_state_resumes(capsys):
 
 def test_the_state_of_a_callback_that_is_left_out_is_kept():
     train(**QUICK, out="run", callbacks=[first := CountEpisodes()])
-    with pytest.warns(UserWarning, match="CountEpisodes"):
-        train(out="run", resume=True, steps=500)
+    train(out="run", resume=True, steps=500, callbacks=[])
     train(out="run", resume=True, callbacks=[Diary(), again := CountEpisodes()])
     assert again.count == first.count > 0
 
@@ -152,7 +152,7 @@ def test_state_comes_back_as_it_was_or_is_refused_at_the_start():
     train(out="run", resume=True, callbacks=[keeper := Keeper()])
     assert keeper.state["plain"] == plain and keeper.state["plain"]["<tuple>"].maxlen == 3
     assert repr(keeper.state["arrays"]) == repr(arrays)
-    with pytest.raises(RunError, match=r"step 0.*\['Keeper'\]\['x'\], which is a object"):
+    with pytest.raises(RunError, match=r"step 0.*Keeper\['x'\], since it cannot save any object"):
         train(**QUICK, callbacks=[Keeper({"x": object()})])
 
 
@@ -203,8 +203,7 @@ def test_the_learning_rate_falls_linearly_on_either_path(fused):
     assert (moves[52] - moves[50]).abs().max().item() == pytest.approx(0.0075, rel=1e-3)
     assert torch.equal(moves[200], moves[400]) and not torch.equal(moves[198], moves[200])
     assert ("compiled update" in result.summary["learning_path"]) == fused
-    with pytest.warns(match=r"will rise from 0\.01 to 0\.02"):
-        higher = train(**QUICK | schedule | {"learning_rate_end": 0.02})
+    higher = train(**QUICK | schedule | {"learning_rate_end": 0.02})
     assert logged(higher.folder, "learning_rate")[-1] == 0.02
     with pytest.raises(ConfigError, match="needs learning_rate_steps"):
         train(learning_rate_end=1e-5)

@@ -40,6 +40,8 @@ def test_the_copies_pool_all_that_they_have_seen():
     shown, copies = [], []
 
     def make():
+        if len(copies) == 2:
+            return Far()  # It is a spare, for the probe.
         copies.append(gym.wrappers.NormalizeObservation(Far(shown, always=len(copies))))
         return copies[-1]
 
@@ -93,5 +95,5 @@ def test_data_that_is_not_normalised_like_the_env_is_named():
         train(Far, **OFFLINE, wrappers=OBSERVATIONS, preload=str(raw.folder))
     with pytest.raises(RunError, match="raw.relive has no statistics"):
         train(Far, **OFFLINE, wrappers=OBSERVATIONS, preload="raw.relive")
-    with pytest.warns(UserWarning, match="raw.relive has no statistics"):
+    with pytest.raises(RunError, match="raw.relive has no statistics"):
         train(Far, **QUICK, wrappers=OBSERVATIONS, preload="raw.relive")

@@ -161,7 +161,7 @@ def test_an_env_with_a_time_limit_is_played_to_its_end_and_any_cut_is_reported(c
     whole = train(limited, "long.toml", **settings).summary
     assert (whole["score"], whole["eval_cut_episodes"]) == (100, 0)
     with pytest.warns(UserWarning, match="2 of 2 evaluation episodes were cut"):
-        cut = train(late, "long.toml", **settings)
+        cut = train(partial(late, length=10**9), "long.toml", **settings)
     assert (cut.summary["score"], cut.summary["eval_cut_episodes"]) == (0, 2)
     assert any(line.get("validation_cut_episodes") == 2 for line in metrics(cut.folder))
     assert train(limited, **settings, eval_max_steps=20).summary["eval_cut_episodes"] == 2

@@ -230,7 +230,7 @@ def test_a_damaged_or_newer_checkpoint_is_named():
         with pytest.raises(RunError, match="damaged"):
             train(out="run", resume=True)
     with zipfile.ZipFile(path, "w") as archive:
-        archive.writestr("state.json", '{"version": 3}')
+        archive.writestr("state.json", '{"version": 99}')
     with pytest.raises(RunError, match="newer"):
         train(out="run", resume=True)
 

@@ -98,7 +98,7 @@ def test_evaluate_repeats_a_runs_own_evaluation_however_the_env_is_given():
         ):
             assert evaluate(agent, env, 5, 0, eval_envs=1) == result.summary["eval_returns"]
     assert evaluate(agent, "CartPole-v1", 5, seed=1) != evaluate(agent, "CartPole-v1", 5, seed=2)
-    with pytest.warns(UserWarning, match="only the returns"):
+    with pytest.raises(ValueError, match="only the returns"):
         evaluate(agent, "CartPole-v1", 1, log_info=["is_success"])
 
 

@@ -33,7 +33,7 @@ def a_log(in_an_empty_folder):
     filled(gym.make("CartPole-v1"), 60).save("log.relive")
 
 
-def in_this_process(jobs, root, at_once):
+def in_this_process(jobs, root, *_):
     for job in jobs:
         worker.attempt(root, job.name)
         yield job, ""
@@ -66,7 +66,7 @@ def test_a_run_from_before_a_change_to_its_preset_keeps_its_settings_and_its_nam
     earlier = load("der", noise_bias_by_outputs=False, noise_shared=False, skip_newest=0)
     Path("run").mkdir()
     Path("run/config.toml").write_text(to_toml(earlier))
-    assert sweep.settings.for_resumed_run(Path("run"), "der", {}).skip_newest == 0
+    assert sweep.settings.for_resumed_run(Path("run"), "der", {}, False).skip_newest == 0
     assert not sweep._is_finished(plan.Job("run", load("der")), Path())
     assert scores.unstarted(earlier).protocol == "der"
     assert scores.unstarted(load("der", skip_newest=0)).protocol == "der skip_newest=0"
@@ -77,7 +77,7 @@ def test_an_atari_run_of_the_first_release_keeps_its_settings_and_its_name(sourc
     earlier = load("atari", **FIRST_ATARI)
     Path("run").mkdir()
     Path("run/config.toml").write_text(to_toml(earlier))
-    resumed = sweep.settings.for_resumed_run(Path("run"), source, {})
+    resumed = sweep.settings.for_resumed_run(Path("run"), source, {}, False)
     assert {key: getattr(resumed, key) for key in FIRST_ATARI} == FIRST_ATARI
     assert not sweep._is_finished(plan.Job("run", load("atari")), Path())
 
