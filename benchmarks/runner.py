@@ -46,6 +46,8 @@ def relive(preset: str, settings: dict[str, Any], steps: np.ndarray) -> None:
         steps[0] += len(action)
 
     ReplayMemory.add_batch = counted
+    if not load(preset).validate_every:
+        del settings["validation_starts"]
     train(preset=preset, **settings, out="run", quiet=True)
 
 
