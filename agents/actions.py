@@ -7,6 +7,7 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from ..memory.nest import Nest, leaves, map_leaves, rebuild, take
+from .explorers import random_legal
 
 MOST_ACTIONS = 2**16
 
@@ -81,9 +82,7 @@ class Actions:
 
     def random(self, rng: np.random.Generator, rows: int, legal: np.ndarray | None) -> np.ndarray:
         """The number of a random legal action for each row."""
-        if legal is None:
-            return (rng.random(rows) * self.count).astype(np.int64)
-        return ((1 + rng.random(legal.shape)) * legal).argmax(axis=1)
+        return random_legal((rows, self.count), legal, rng)
 
 
 def _discrete_parts(space: Space) -> Nest:

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from .guard import HOOKS
+from .snapshot import HOOKS
 
 
 def own_copies(*modules: Any) -> tuple[Any, ...]:

@@ -12,25 +12,25 @@ from torch import Tensor, nn
 
 from ..configs import AgentConfig, Config
 from ..memory import Batch, checks
-from ..memory.nest import Nest
+from ..memory.nest import Nest, map_leaves
+from ..memory.sequences import STATE
 from . import export, fast, habits, model_file
 from .actions import Actions
-from .brief import in_brief
 from .copying import own_copies
-from .devices import find_device
-from .inputs import Transitions
+from .devices import find_device, on_device
+from .explorers import EpsilonGreedy, Explorer, Question
+from .inputs import Transitions, inputs_for
 from .networks import QNetwork
+from .networks.encoders import leaf_spaces
 from .optimizers import Optimizer
 from .rules import Rule, built_in_rule
-from .rules.base import check_loss
-from .rules.masking import masked_loss
-from .rules.q_function import HandOut
-from .rules.stand_in import StandIn
-from .rules.unrolled import q_function_for
-from .sequence_inputs import inputs_for
+from .rules.base import StandIn, check_loss, masked_loss
+from .rules.q_function import HandOut, QFunction, q_function_for
 
 Encoder = nn.Module | Callable[[Space], nn.Module] | None
 UNDISCOUNTED_STEPS = 1_000  # For which a reward is taken to recur, where gamma is 1.
+SWITCHES = ("double", "dueling", "noisy", "recurrent")
+ASSIGNABLE = ("loss", "rule", "device", "learning_rate", "optimizer")  # Also names of settings.
 
 
 class Noises(NamedTuple):
@@ -90,9 +90,9 @@ class DQN:
         self.action_space = action_space
         self.config = config = config or AgentConfig()
         self.env_setup: dict[str, Any] = {}
-        self._rng = np.random.default_rng(seed)
-        self._actions = Actions(action_space)
-        self._inputs = inputs_for(observation_space, self._actions, config)
+        self.rng = np.random.default_rng(seed)
+        self.actions = Actions(action_space)
+        self.inputs = inputs_for(observation_space, self.actions, config)
         self.online, self.rule = self._new_network_and_rule(network, _rule_for(config, rule))
         if device == "auto" and fast.is_small(self.online, config):
             device = "cpu"  # It is too little work to send to a GPU.
@@ -102,23 +102,34 @@ class DQN:
         # Moving the copy also lays a GRU's weights out as cuDNN wants them.
         self.target = copy.deepcopy(self.online).to(self.device).requires_grad_(False)
         self.loss = torch.zeros((), device=self.device)
-        self._optimizer = Optimizer(config)
-        self._hand_out: HandOut | None = None  # Set while another thread can help with an update.
-        self._path = fast.choose(self)
+        self.optimizer = Optimizer(config)
+        self.hand_out: HandOut | None = None  # With `overlap`, the target's pass goes there.
+        self.path = fast.choose(self)
 
     def _new_network_and_rule(self, network: Any, rule: Rule) -> tuple[QNetwork, Rule]:
         with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(int(self._rng.integers(2**63)))
+            torch.default_generator.manual_seed(int(self.rng.integers(2**63)))
             is_ready = network is None or isinstance(network, nn.Module)
             encoder = network if is_ready else network(self.observation_space)
             encoder, rule = own_copies(encoder, rule)
-            return QNetwork(self.observation_space, self._actions.count, self.config, encoder), rule
+            return QNetwork(self.observation_space, self.actions.count, self.config, encoder), rule
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({in_brief(self)})"
+        shapes = map_leaves(lambda space: space.shape, leaf_spaces(self.observation_space))
+        weights = sum(parameter.numel() for parameter in self.online.parameters())
+        switches = "".join(f"{name}, " for name in SWITCHES if getattr(self.config, name))
+        return (
+            f"{type(self).__name__}(obs {shapes}, {self.actions.count:,} actions, {weights:,} "
+            f"weights, {switches}rule {type(self.rule).__name__}, on {self.device})"
+        )
+
+    @property
+    def learning_path(self) -> str:
+        """Which code the next update will run on, and why."""
+        return self.path.describe(self)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if type(self) is DQN and name not in ("loss", "rule", "device", "learning_rate"):
+        if name not in ASSIGNABLE and type(self) is DQN:
             habits.refuse_setting("agent", name)
         super().__setattr__(name, value)
 
@@ -141,14 +152,14 @@ class DQN:
         """
         if not isinstance(batch, Batch):
             raise TypeError(f"learn takes a memory's Batch, not {batch!r:.80}. {habits.TO_TRAIN}")
-        transitions = self._inputs.transitions(batch, checks.count("updates", updates))
+        transitions = self.inputs.transitions(batch, checks.count("updates", updates))
         if self.online.return_bounds is not None:
             self._cover_returns(transitions)
         rows = len(transitions.action) // updates
         noises = tuple(self._draw_noises(rows) for _ in range(updates))
         # This calls `_burst` with tensors, unless a proved equal of it can run instead.
-        self.loss, errors = self._path.learn(self, transitions, noises)
-        return self._inputs.errors_of(batch, errors)
+        self.loss, errors = self.path.learn(self, transitions, noises)
+        return self.inputs.errors_of(batch, errors)
 
     def _cover_returns(self, batch: Transitions) -> None:
         """Let the atoms span what each reward would add up to, if it came at every step."""
@@ -165,34 +176,39 @@ class DQN:
         return torch.stack(losses).mean(), torch.cat(errors)
 
     def _update(self, batch: Transitions, noises: Noises) -> tuple[Tensor, Tensor]:
-        """One gradient step on the rule's loss."""
+        """Take one gradient step on the rule's loss."""
         online = q_function_for(
             batch, self.online, noises.choosing, noises.learning, noises.levels, learns=True
         )
         target = q_function_for(batch, self.target, noises.target, levels=noises.target_levels)
-        if self._hand_out:
-            target.look_ahead(batch.next_obs, self._hand_out)
-        result = masked_loss(self.rule, online, target, batch)
-        losses, errors = check_loss(self.rule, result, len(batch.action))
-        loss = (losses * batch.weight).mean()
-        self._optimizer.minimize(loss, self._parameters())
+        if self.hand_out:
+            target.look_ahead(batch.next_obs, self.hand_out)
+        loss, errors = self._loss(online, target, batch)
+        self.optimizer.minimize(loss, self.named_parameters())
         return loss.detach(), errors.detach()
 
-    def _parameters(self) -> dict[str, Tensor]:
-        """Those of the network and the rule, by name. One that both hold comes once."""
+    def _loss(
+        self, online: QFunction, target: QFunction, batch: Transitions
+    ) -> tuple[Tensor, Tensor]:
+        result = masked_loss(self.rule, online, target, batch)
+        losses, errors = check_loss(self.rule, result, len(batch.action))
+        return (losses * batch.weight).mean(), errors
+
+    def named_parameters(self) -> dict[str, Tensor]:
+        """Return those of the network and the rule. One that both hold comes once."""
         named = dict(self.online.named_parameters("online"))
         known = set(map(id, named.values()))
         return named | {n: p for n, p in self.rule.named_parameters("rule") if id(p) not in known}
 
     def _draw_noises(self, rows: int) -> Noises:
         is_implicit = self.config.distribution == "implicit"
-        levels = self._rng.random((2, rows, self.config.atoms), np.float32) if is_implicit else ()
+        levels = self.rng.random((2, rows, self.config.atoms), np.float32) if is_implicit else ()
         if not self.config.noisy:
             return Noises(None, None, None, *levels)
-        target = self.online.draw_noise(self._rng)
-        learning = self.online.draw_noise(self._rng)
+        target = self.online.draw_noise(self.rng)
+        learning = self.online.draw_noise(self.rng)
         has_own_noise = self.config.double and not self.config.noise_shared
-        choosing = self.online.draw_noise(self._rng) if has_own_noise else learning
+        choosing = self.online.draw_noise(self.rng) if has_own_noise else learning
         return Noises(target, learning, choosing, *levels)
 
     @torch.no_grad()
@@ -208,13 +224,13 @@ class DQN:
     @property
     def learning_rate(self) -> float:
         """The optimizer's step size. It may be set between updates."""
-        return self._optimizer.learning_rate
+        return self.optimizer.learning_rate
 
     @learning_rate.setter
     def learning_rate(self, rate: float) -> None:
         if not 0 <= rate < np.inf:
             raise ValueError(f"learning_rate must be a number of at least 0, not {rate!r}")
-        self._optimizer.learning_rate = float(rate)
+        self.optimizer.learning_rate = float(rate)
 
     # Acting
 
@@ -227,6 +243,8 @@ class DQN:
         noise: bool = False,
         rng: np.random.Generator | None = None,
         state: np.ndarray | None = None,
+        explorer: Explorer | None = None,
+        step: int = 0,
     ) -> Any:
         """Choose an action, at random with the chance `epsilon` and otherwise greedily.
 
@@ -238,25 +256,26 @@ class DQN:
             noise: Whether noisy layers draw their noise.
             rng: Replaces the agent's own random generator.
             state: For a recurrent agent, what `new_state` made. It is updated in place.
+            explorer: Chooses from the values, in place of `epsilon` and `noise`.
+            step: The step that the explorer is told.
 
         Returns:
             An action of the env's action space or, for a batch, an array of them.
         """
-        rng = rng or self._rng
-        obs, rows, is_batch = self._inputs.batch_of(obs)
-        legal = self._inputs.legal_now(obs, mask, rows)
-        state = self._inputs.state_rows(state, rows)
-        epsilon = checks.fraction("epsilon", epsilon)
-        explores = [draw < epsilon for draw in rng.random(rows).tolist()]
-        if all(explores) and state is None:  # There is no need to ask the network.
-            indices = self._actions.random(rng, rows, legal)
-        else:
-            draws = self.online.draw_noise(rng) if noise and self.config.noisy else None
-            values = self._values(obs, draws, state)
-            indices = (values if legal is None else np.where(legal, values, -np.inf)).argmax(axis=1)
-            if any(explores):
-                indices = np.where(explores, self._actions.random(rng, rows, legal), indices)
-        return self._actions.for_env(indices) if is_batch else self._actions.one_for_env(indices[0])
+        rng = rng or self.rng
+        obs, rows, is_batch = self.inputs.batch_of(obs)
+        legal = self.inputs.legal_now(obs, mask, rows)
+        state = self.inputs.state_rows(state, rows)
+        explorer = explorer or EpsilonGreedy(checks.fraction("epsilon", epsilon), noise)
+        is_noisy = explorer.uses_noise and self.config.noisy
+
+        def get_values() -> np.ndarray:
+            return self._values(obs, self.online.draw_noise(rng) if is_noisy else None, state)
+
+        # A recurrent state must see every observation, even if the action is random.
+        question = Question(get_values, (rows, self.actions.count), legal, state is not None)
+        indices = explorer.explore(question, step, rng)
+        return self.actions.for_env(indices) if is_batch else self.actions.one_for_env(indices[0])
 
     def values(self, obs: Nest, *, state: np.ndarray | None = None) -> np.ndarray:
         """Return the Q-value of every action, with no noise and no mask.
@@ -268,8 +287,8 @@ class DQN:
         Returns:
             An array of shape (actions,) or (rows, actions).
         """
-        obs, rows, is_batch = self._inputs.batch_of(obs)
-        values = self._values(obs, None, copy.copy(self._inputs.state_rows(state, rows)))
+        obs, rows, is_batch = self.inputs.batch_of(obs)
+        values = self._values(obs, None, copy.copy(self.inputs.state_rows(state, rows)))
         return values if is_batch else values[0]
 
     def new_state(self, envs: int | None = None) -> np.ndarray:
@@ -278,12 +297,12 @@ class DQN:
         When an episode ends, set its env's row to 0. An agent that is not recurrent ignores it.
         """
         rows = () if envs is None else (checks.count("envs", envs),)
-        return np.zeros((*rows, self._inputs.state_size), np.float32)
+        return np.zeros((*rows, self.inputs.state_size), np.float32)
 
     def _values(self, obs: Nest, noise: np.ndarray | None, state: np.ndarray | None) -> np.ndarray:
         if state is None:
-            return self._path.values(self, obs, noise)  # This calls `_predict`, or a proved equal.
-        values, next_state = self._path.call(self, self._step, obs, state, noise)
+            return self.path.values(self, obs, noise)  # This calls `_predict`, or a proved equal.
+        values, next_state = self.path.call(self, self._step, obs, state, noise)
         state[...] = next_state.numpy(force=True)
         return values.numpy(force=True)
 
@@ -296,7 +315,59 @@ class DQN:
         with torch.inference_mode():
             return self.online.values(self.online(obs, noise))
 
-    # Files
+    # Measuring, with no noise and no update
+
+    def values_in(self, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
+        """Return the Q-values of `obs` and of `next_obs`, with -inf for illegal actions."""
+        state = None
+        if self.config.recurrent:
+            state = batch.extras.get(STATE, self.new_state(len(batch))).copy()
+        both = []
+        for obs, extras in ((batch.obs, batch.extras), (batch.next_obs, batch.next_extras)):
+            obs, rows, _ = self.inputs.batch_of(obs)
+            values = self._values(obs, None, state)  # This moves the state on.
+            legal = self.inputs.legal(obs, extras.get(self.config.mask_key), rows)
+            both.append(np.where(True if legal is None else legal, values, -np.inf))
+        return both[0], both[1]
+
+    @torch.no_grad()
+    def losses_on(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Return the rule's loss and error for each row."""
+        transitions = on_device(self.inputs.transitions(batch), self.device)
+        online, target = (q_function_for(transitions, net) for net in (self.online, self.target))
+        return masked_loss(self.rule, online, target, transitions)
+
+    # Checkpoints and files
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return all that the agent needs to go on learning exactly where it stopped."""
+        parameters = self.named_parameters()
+        return {
+            "online": self.online.state_dict(),
+            "target": self.target.state_dict(),
+            "frozen": [name for name, tensor in parameters.items() if not tensor.requires_grad],
+            "optimizer": self.optimizer.state_dict(),
+            "learning_rate": self.learning_rate,
+            "rule": self.rule.state_dict(),
+            # A rule that has its own `state_dict` need not list its parameters in it.
+            "rule_parameters": dict(self.rule.named_parameters()),
+            "generator": self.rng.bit_generator.state,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take back what `state_dict` returned."""
+        model_file.require_fit(state["online"], self.online.state_dict(), "it")
+        self.online.load_state_dict(state["online"])
+        self.target.load_state_dict(state["target"])
+        self.rule.load_state_dict(state["rule"])
+        for name, parameter in self.rule.named_parameters():
+            parameter.data.copy_(state["rule_parameters"][name])
+        parameters = self.named_parameters()
+        for name, tensor in parameters.items():
+            tensor.requires_grad_(name not in state["frozen"])
+        self.optimizer.load_state_dict(state["optimizer"], parameters)
+        self.learning_rate = state["learning_rate"]
+        self.rng.bit_generator.state = state["generator"]
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the online network, the spaces and the settings as one safetensors file."""
@@ -327,8 +398,7 @@ class DQN:
         if model.has_own_rule and rule is None:
             rule = StandIn()
         spaces = model.observation_space, model.action_space
-        options: dict[str, Any] = {"rule": rule} if rule else {}  # A subclass may not take one.
-        agent = cls(*spaces, model.config, device=device, network=network, **options)
+        agent = cls(*spaces, model.config, device=device, network=network, rule=rule)
         model_file.give_weights(model.weights, agent, str(path))
         agent.env_setup = model.env_setup
         return agent

@@ -1,10 +1,16 @@
-"""Adam and centred RMSprop, for whichever parameters an agent has at each update.
+"""Adam, centred RMSprop and Muon, for whichever parameters an agent has at each update.
 
 Adam is torch's own, called as a function: the class `torch.optim.Adam` would fix the parameters
 once and for all, and takes a second to import the compiler. torch has no RMSprop with epsilon
 inside the root, which the published protocols need.
+
+In a picture, the background has most of the variance, so a gradient says little about a small ball.
+Muon steps equally far in every direction of the gradient, and so the weak ones are learned as early
+as the strong ones. torch's own Muon takes no convolutions, and works in bfloat16, which is slow on
+most CPUs.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,7 +19,6 @@ from torch import Tensor
 from torch.optim.adam import adam
 
 from ..configs import AgentConfig
-from .muon import muon
 
 
 class Averages(NamedTuple):
@@ -135,3 +140,30 @@ def rmsprop(
     if not eps_inside_root:
         torch._foreach_add_(spread, eps)
     torch._foreach_addcdiv_(weights, gradients, spread, -rate)
+
+
+MOMENTUM = 0.9
+# The root mean square of a step, in learning rates. It is about that of Adam (Liu et al. 2025).
+STEP_SIZE = 0.3
+ITERATIONS = 5
+LINEAR, CUBIC, QUINTIC = 3.4445, -4.775, 2.0315  # The coefficients of Jordan et al.
+
+
+def muon(weight: Tensor, gradient: Tensor, mean: Tensor, rate: float) -> None:
+    """Take a step, in place. The weight counts as a matrix with a row for each output channel."""
+    mean.lerp_(gradient, 1 - MOMENTUM)
+    ahead = gradient.lerp(mean, MOMENTUM).flatten(1)  # Nesterov's momentum.
+    size = rate * STEP_SIZE * math.sqrt(max(ahead.shape))
+    weight.sub_(orthogonalized(ahead).reshape(weight.shape), alpha=size)
+
+
+def orthogonalized(matrix: Tensor) -> Tensor:
+    """Keep the singular vectors, and bring the singular values near 1 (Newton-Schulz iteration)."""
+    if matrix.shape[0] > matrix.shape[1]:  # The products below are smaller for a wide matrix.
+        return orthogonalized(matrix.T).T
+    x = matrix / (matrix.norm() + 1e-12)
+    for _ in range(ITERATIONS):
+        square = x @ x.T
+        polynomial = torch.addmm(square, square, square, beta=CUBIC, alpha=QUINTIC)
+        x = torch.addmm(x, polynomial, x, beta=LINEAR)
+    return x

@@ -9,7 +9,7 @@ from torch import nn
 from .dqn import DQN
 from .networks import QNetwork
 from .networks.encoders import Custom
-from .networks.impala import estimate_spectral_norms
+from .networks.images import estimate_spectral_norms
 
 HEADS = ("advantage", "value")
 
@@ -33,14 +33,14 @@ def shrink_and_perturb(agent: DQN, keep: float, seed: int) -> None:
                 kept = 0.0 if name.startswith(HEADS) else keep
                 weights[name].lerp_(fresh[name].to(agent.device), 1 - kept)
             estimate_spectral_norms(network)
-    for averages in agent._optimizer.state_dict().values():
+    for averages in agent.optimizer.state_dict().values():
         torch._foreach_zero_(list(averages.values()))
 
 
 def _fresh_network(agent: DQN) -> QNetwork:
     encoder = agent.online.encoder
     own = _drawn_anew(encoder.module) if isinstance(encoder, Custom) else None
-    return QNetwork(agent.observation_space, agent._actions.count, agent.config, own)
+    return QNetwork(agent.observation_space, agent.actions.count, agent.config, own)
 
 
 def _drawn_anew(module: nn.Module) -> nn.Module:

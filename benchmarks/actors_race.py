@@ -19,10 +19,10 @@ import gymnasium as gym
 import machine
 import torch
 
-from relive.training import Callback, assembling, train
-from relive.training.actors.actor import Actor, Weights
-from relive.training.parts import Given
-from relive.training.runs.settings import for_new_run
+from relive.training import Callback, train, trainer
+from relive.training.apex import Actor, Weights
+from relive.training.pieces import UserObjects, new_memory
+from relive.training.settings import for_new_run
 
 SECONDS = 10
 
@@ -93,20 +93,20 @@ def intake(game: str) -> None:
     for settings in ({"learning_starts": 10**9}, {}):
         with ExitStack() as stack:
             own = dataclasses.replace(config, **settings)
-            run = assembling.new_run(own, Given(), assembling.new_memory(own), stack)
+            loop = trainer.new_loop(own, UserObjects(), new_memory(own), stack)
             if not pieces:
-                actor = Actor(config, Given(), 0)
-                arrays = {name: t.numpy() for name, t in run.agent.online.state_dict().items()}
-                pieces.append(pickle.dumps(actor.play(Weights(0, arrays), 0.4, 0)))
+                actor = Actor(config, UserObjects(), 0)
+                arrays = {name: t.numpy() for name, t in loop.agent.online.state_dict().items()}
+                pieces.append(pickle.dumps(actor.play(Weights(0, arrays), 0)))
                 began = time.process_time()
-                pieces += [pickle.dumps(actor.play(Weights(0, arrays), 0.4, 0)) for _ in range(8)]
+                pieces += [pickle.dumps(actor.play(Weights(0, arrays), 0)) for _ in range(8)]
                 rates.append(8 * rows / (time.process_time() - began))
-            run.loop._team = Recorded(pieces)
-            while run.step < len(pieces) * rows:
-                if run.step == 2 * rows:  # The compiled code is loaded by now.
+            loop._team = Recorded(pieces)
+            while loop.counters.step < len(pieces) * rows:
+                if loop.counters.step == 2 * rows:  # The compiled code is loaded by now.
                     began = time.process_time()
-                run.loop.take_step()
-            rates.append((run.step - 2 * rows) / (time.process_time() - began))
+                loop.take_step()
+            rates.append((loop.counters.step - 2 * rows) / (time.process_time() - began))
     sent = sum(map(len, pieces)) / len(pieces) / rows
     print(f"| {game} | {sent:,.0f} | {' | '.join(f'{rate:,.0f}' for rate in rates)} |", flush=True)
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from relive.training.runs.plots import style
+from relive.training.plots import style
 
 
 def draw_curves(curves: dict[str, dict[str, list]], across: str, up: str, out: Path) -> None:

@@ -18,9 +18,10 @@ import machine
 from relive.agents import DQN
 from relive.agents.networks.images import Image
 from relive.configs import load
-from relive.training import assembling, train
+from relive.training import pieces, train, trainer
 from relive.training.loop import Loop
-from relive.training.parts import Given
+from relive.training.pieces import UserObjects
+from relive.training.run import Run
 
 TURNS = 30
 
@@ -51,7 +52,7 @@ def without_convolutions(agent: DQN, preset: str) -> DQN:
 
 def without_rmsprop(agent: DQN, preset: str) -> DQN:
     other = DQN(agent.observation_space, agent.action_space, load(preset), seed=0)
-    other._optimizer.rmsprop_shortcut = None
+    other.optimizer.rmsprop_shortcut = None
     return other
 
 
@@ -72,15 +73,15 @@ CASES = [
 def gain(name: str, make_plain: Callable[[DQN, str], DQN], preset: str, env: str) -> None:
     config = load(preset, env=env, learning_starts=10**6, capacity=5_000, overlap=False)
     with ExitStack() as stack:
-        run = assembling.new_run(config, Given(), assembling.new_memory(config), stack)
-        run.player.start()
-        while run.step < 2_000:
-            run.loop.take_step()
+        loop = trainer.new_loop(config, UserObjects(), pieces.new_memory(config), stack)
+        loop.player.start()
+        while loop.counters.step < 2_000:
+            loop.take_step()
 
         def update(agent: DQN) -> None:
-            agent.learn(run.memory.sample(config.batch_size))
+            agent.learn(loop.memory.sample(config.batch_size))
 
-        agents = run.agent, make_plain(run.agent, preset)
+        agents = loop.agent, make_plain(loop.agent, preset)
         fast, plain = in_turns([partial(update, agent) for agent in agents], calls=4)
     figures = f"{fast * 1e3:.3g} | {plain * 1e3:.3g} | {plain / fast:.2f}x"
     print(f"| {name} | `{preset}`, {env} | {figures} |")
@@ -88,7 +89,7 @@ def gain(name: str, make_plain: Callable[[DQN, str], DQN], preset: str, env: str
 
 def cost_of_callbacks(preset: str) -> None:
     """The share of a real run's loop that is spent outside `take_step`, without validations."""
-    seconds = {Loop.take_step: 0.0, Loop.train: 0.0}
+    seconds = {Loop.take_step: 0.0, Run.train: 0.0}
 
     def timed(method: Callable[[Loop], object]) -> Callable[[Loop], object]:
         def call(loop: Loop) -> object:
@@ -99,11 +100,14 @@ def cost_of_callbacks(preset: str) -> None:
 
         return call
 
-    methods = {method.__name__: timed(method) for method in seconds}
-    with tempfile.TemporaryDirectory() as out, mock.patch.multiple(Loop, **methods):
+    with (
+        tempfile.TemporaryDirectory() as out,
+        mock.patch.object(Loop, "take_step", timed(Loop.take_step)),
+        mock.patch.object(Run, "train", timed(Run.train)),
+    ):
         settings = {"validate_every": 0, "score": "last", "eval_episodes": 0}
         train(preset=preset, steps=32_000, **settings, out=out, quiet=True)
-    share = 1 - seconds[Loop.take_step] / seconds[Loop.train]
+    share = 1 - seconds[Loop.take_step] / seconds[Run.train]
     print(f"`{preset}`: the built-in callbacks, with their logging, take {share:.1%} of the loop")
 
 

@@ -14,8 +14,7 @@ import machine
 import numpy as np
 from curves import draw_curves
 
-from relive.training import train
-from relive.training.runs import folder, plots
+from relive.training import files, plots, train
 
 TASKS = ("RepeatPreviousEasy", "PositionOnlyCartPoleEasy", "RepeatFirstEasy")
 # Without the switch a batch counts transitions, so it is made as large as 16 whole sequences.
@@ -25,7 +24,7 @@ SEEDS = range(3)
 
 def finished_run(task: str, agent: str, seed: int, root: Path) -> Path:
     out = root / f"{task}-{agent.split()[0].lower()}-{seed}"
-    if not (out / folder.SUMMARY).exists():
+    if not (out / files.SUMMARY).exists():
         settings = AGENTS[agent] | {"seed": seed, "out": out, "threads": 1}
         train(f"popgym:popgym-{task}-v0", "recurrent", **settings, resume=True, quiet=True)
     return out
@@ -42,11 +41,11 @@ if __name__ == "__main__":
     for task in TASKS:
         for agent in AGENTS:
             runs = [finished_run(task, agent, seed, arguments.out) for seed in SEEDS]
-            summaries = [folder.read_summary(run) for run in runs]
+            summaries = [files.read_summary(run) for run in runs]
             scores = ", ".join(f"{summary['score']:.2f}" for summary in summaries)
             seconds = statistics.fmean(summary["train_seconds"] for summary in summaries)
             print(f"| {task} | {agent} | {scores} | {seconds:.0f} |", flush=True)
-            lines = [plots.series(folder.read_metrics(run), "validation_return") for run in runs]
+            lines = [plots.series(files.read_metrics(run), "validation_return") for run in runs]
             curves[task][agent] = [np.transpose(line) for line in lines]
     if arguments.plot:
         draw_curves(curves, "steps", "return in validation", arguments.plot)

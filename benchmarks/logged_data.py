@@ -22,9 +22,8 @@ from curves import draw_curves
 
 from relive.configs import load
 from relive.memory import ReplayMemory
-from relive.memory.episodes import episodes
-from relive.training import train
-from relive.training.runs import folder, plots
+from relive.memory.datasets import episodes
+from relive.training import files, plots, train
 from relive.wrappers import capture
 
 HERE = Path(__file__).parent
@@ -119,7 +118,7 @@ def main(study: str, peer: str | None, plot: Path | None, scratch: Path) -> None
             for seed in range(seeds)
         ]
         report(agent, [run.summary for run in runs])
-        lines = [plots.series(folder.read_metrics(run.folder), "validation_return") for run in runs]
+        lines = [plots.series(files.read_metrics(run.folder), "validation_return") for run in runs]
         curves[agent] = [np.transpose(line) for line in lines]
     if peer and "CQL" in agents:
         steps = agents["CQL"]["steps"]

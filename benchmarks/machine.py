@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from relive.training.process import usable_cores
+from relive.training.system import usable_cores
 
 
 def describe(*packages: str) -> str:

@@ -20,10 +20,9 @@ from memory_race import VECTOR, cartpole_steps, filled_with_vectors, race_adds, 
 
 from relive.configs import load
 from relive.memory import ReplayMemory
-from relive.training import assembling, state
-from relive.training.parts import Given
-from relive.training.process import usable_cores
-from relive.training.runs import checkpoint
+from relive.training import checkpoint, pieces, trainer
+from relive.training.pieces import UserObjects
+from relive.training.system import usable_cores
 
 GAME = "ALE/Seaquest-v5"
 START_UP = "from relive.memory import *; m = ReplayMemory(9); m.add(0, 0, 0, 1); m.sample(1)"
@@ -45,13 +44,13 @@ def million_atari_steps() -> None:
         prioritized=True,
         threads=usable_cores(),
     )
-    memory = assembling.new_memory(config)
-    run = assembling.new_run(config, Given(), memory, ExitStack())
-    run.player.start()
-    run.loop.take_step()
+    memory = pieces.new_memory(config)
+    loop = trainer.new_loop(config, UserObjects(), memory, ExitStack())
+    loop.player.start()
+    loop.take_step()
     growth = machine.watch_growth()
     while len(memory) < memory.capacity:
-        run.loop.take_step()
+        loop.take_step()
     memory.sample(32)
     print(f"{GAME}: {memory}, and the process grew by {growth() / 1e6:.0f} MB")
     with tempfile.TemporaryDirectory() as folder:
@@ -61,7 +60,7 @@ def million_atari_steps() -> None:
             f"A file of {path.stat().st_size / 1e6:.0f} MB: saved in {saving:.1f} s, "
             f"loaded in {loading:.1f} s"
         )
-        saving = seconds(checkpoint.write, path, config, state.state_of(run), memory)
+        saving = seconds(checkpoint.write, path, config, {"agent": loop.agent.state_dict()}, memory)
         print(f"A checkpoint of {path.stat().st_size / 1e6:.0f} MB: saved in {saving:.1f} s")
 
 

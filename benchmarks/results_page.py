@@ -8,7 +8,7 @@ The runs under each DIR are added to the table first.
 import sys
 from pathlib import Path
 
-from relive.training.studies import curves, report, scores, tables
+from relive.training.studies import pictures, report, scores, tables
 
 DOCS = Path(__file__).parents[1] / "docs"
 START, END = "<!-- Made by benchmarks/results_page.py -->\n", "<!-- End -->\n"
@@ -24,5 +24,5 @@ if __name__ == "__main__":
     for root in sys.argv[1:]:
         scores.add_to_table(scores.collect(Path(root)), DOCS / "results.csv")
     (DOCS / "results.md").write_text(page(), "utf-8")
-    picture = curves.draw(scores.read_table(DOCS / "results.csv"))
+    picture = pictures.draw_together(scores.read_table(DOCS / "results.csv"))
     (DOCS / "images/results.png").write_bytes(picture.as_png())

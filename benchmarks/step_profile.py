@@ -18,10 +18,10 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from relive.agents import DQN
 from relive.configs import Config, load
-from relive.training import assembling
-from relive.training.parts import Given
-from relive.training.process import usable_cores
-from relive.training.run import Run
+from relive.training import pieces, trainer
+from relive.training.loop import Loop
+from relive.training.pieces import UserObjects
+from relive.training.system import usable_cores
 
 PONG = {"learning_starts": 1_000, "epsilon_steps": 1, "capacity": 10_000}
 
@@ -44,36 +44,36 @@ def split(config: Config, warm_up: int, steps: int, wait: bool = False) -> dict[
         setattr(owner, method, call)
 
     with ExitStack() as stack:
-        run = assembling.new_run(config, Given(), assembling.new_memory(config), stack)
-        run.player.start()
-        while run.step < warm_up:
-            run.loop.take_step()
+        loop = trainer.new_loop(config, UserObjects(), pieces.new_memory(config), stack)
+        loop.player.start()
+        while loop.counters.step < warm_up:
+            loop.take_step()
         for method in ("step", "reset"):
-            timed(run.player.env.env, method, "env")
-            timed(run.player.env, method, "capture")
+            timed(loop.player.env.env, method, "env")
+            timed(loop.player.env, method, "capture")
         for method in ("sample", "update_priorities"):
-            timed(run.memory, method, "sampling")
-        timed(run.agent, "act", "acting")
-        timed(run.agent, "learn", "learning")
-        start, updates = time.perf_counter(), run.counters.updates
-        while run.step < warm_up + steps:
-            run.loop.take_step()
-        run.require_finite()  # Waits for a GPU.
+            timed(loop.memory, method, "sampling")
+        timed(loop.agent, "act", "acting")
+        timed(loop.agent, "learn", "learning")
+        start, updates = time.perf_counter(), loop.counters.updates
+        while loop.counters.step < warm_up + steps:
+            loop.take_step()
+        loop.require_finite()  # Waits for a GPU.
         seconds["all"], seconds["updates"] = (
             time.perf_counter() - start,
-            run.counters.updates - updates,
+            loop.counters.updates - updates,
         )
         seconds["capture"] -= seconds["env"]
-        seconds["floor"] = operations(run) / product_rate(config.device)
+        seconds["floor"] = operations(loop) / product_rate(config.device)
     return seconds
 
 
-def operations(run: Run) -> int:
+def operations(loop: Loop) -> int:
     """In the matrix products and convolutions of one update, as torch counts them."""
-    spaces = run.agent.observation_space, run.agent.action_space
-    agent = DQN(*spaces, dataclasses.replace(run.config, fused=False))
+    spaces = loop.agent.observation_space, loop.agent.action_space
+    agent = DQN(*spaces, dataclasses.replace(loop.config, fused=False))
     with FlopCounterMode(display=False) as counter:
-        agent.learn(run.memory.sample(run.config.batch_size))
+        agent.learn(loop.memory.sample(loop.config.batch_size))
     return counter.get_total_flops()
 
 

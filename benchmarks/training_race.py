@@ -15,7 +15,7 @@ import machine
 from turns import RUNNER, Contender, one_core_held, race
 
 from relive.configs.files import PRESETS
-from relive.training.process import usable_cores
+from relive.training.system import usable_cores
 
 ONE_THREAD = {"threads": 1}
 OVERLAP = {"overlap": True}

@@ -1,6 +1,5 @@
 """Reading presets and config files, and writing a complete one."""
 
-import codecs
 import os
 import tomllib
 from collections.abc import Mapping
@@ -26,7 +25,7 @@ def load(source: str | os.PathLike[str] | None = None, **settings: Any) -> Confi
         >>> load("sb3-cartpole", steps=1e5).steps
         100000
     """
-    return build(source, (read(source) if source else {}) | users_settings(settings))
+    return build(source, (read(source) if source else {}) | checked_settings(settings))
 
 
 def build(source: str | os.PathLike[str] | None, values: Mapping[str, Any]) -> Config:
@@ -37,10 +36,14 @@ def build(source: str | os.PathLike[str] | None, values: Mapping[str, Any]) -> C
         raise ConfigError(f"{source}: {error}" if source else str(error)) from None
 
 
-def users_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Checked settings that a user gave. Their limit on evaluation binds, unlike a preset's."""
-    implied = {"eval_always_cut": True} if "eval_max_steps" in settings else {}
-    return implied | checked_settings(settings)
+def upgraded(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Convert the settings in a file of an earlier release. All other migrations are a run's."""
+    values = dict(stored)
+    is_complete = len(values) > len(FIELDS) // 2  # Then no user chose a limit that is the usual.
+    is_binding = values.pop("eval_always_cut", not (is_complete and "explorer" not in values))
+    if not is_binding and values.get("eval_max_steps") in (10_000, 27_000):
+        values["eval_max_steps"] = 0
+    return values
 
 
 def checked_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -78,21 +81,20 @@ def read(source: str | os.PathLike[str], children: tuple[Path, ...] = ()) -> dic
         if not isinstance(parent, str):
             raise ConfigError(f"extends must name one preset or file, not {parent!r}")
         inherited = read(parent, (*children, path)) if parent else {}
-        own = checked_settings(values) if path in PRESETS.values() else users_settings(values)
-        return inherited | anchored(own, path.parent)
+        return inherited | anchored(checked_settings(values), path.parent)
     except ConfigError as error:
         raise ConfigError(f"{path}: {error}") from None
 
 
 def read_toml(path: Path) -> dict[str, Any]:
-    """The table in a TOML file."""
-    data = path.read_bytes()
-    # Windows PowerShell writes UTF-16 on `relive presets der > my.toml`, and release 1 read it.
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    """Return the table in a TOML file."""
     try:
-        return tomllib.loads(data.decode("utf-16" if is_utf16 else "utf-8-sig"))
+        return upgraded(tomllib.loads(path.read_text("utf-8-sig")))
     except UnicodeDecodeError:
-        raise ConfigError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+        raise ConfigError(
+            f"{path} is not UTF-8 text. It may be UTF-16, as PowerShell's > writes it. Save it as "
+            "UTF-8."
+        ) from None
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise ConfigError(f"{path} is not valid TOML: {error}") from None
 

@@ -46,7 +46,9 @@ def settings_by_group() -> dict[str, list[str]]:
     groups = {}
     for kind in GROUPS:
         names = [field.name for field in dataclasses.fields(kind)]
-        groups[kind.TITLE] = [*names, "network", "rule"] if kind is AgentConfig else names
+        groups[kind.TITLE] = (
+            [*names, "network", "rule", "explorer"] if kind is AgentConfig else names
+        )
     return groups
 
 

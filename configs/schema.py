@@ -257,10 +257,7 @@ class EvalConfig(Settings):
     eval_env: str = setting("", "validate and score on this env instead", names="code")
     eval_env_kwargs: dict = setting({}, "keyword arguments of the env that is scored")
     eval_max_steps: int = setting(
-        27_000, "with no time limit, cut evaluation episodes here or far beyond any seen", 1
-    )
-    eval_always_cut: bool = incidental(
-        False, "cut them there in any env; giving eval_max_steps turns this on"
+        0, "cut evaluation episodes here; 0 cuts only those that seem never to end"
     )
     eval_envs: int = setting(10, "copies of the env in evaluation", 1, 4096, in_protocol=False)
     validate_every: int = setting(0, "steps between validations; 0 is never")
@@ -301,6 +298,8 @@ class Config(EvalConfig, AgentConfig, ScheduleConfig, MemoryConfig, EnvConfig, R
         "", 'your own learning rule: "file.py:Class" or {name = "file.py:Class", ...}', names="code"
     )
 
+    explorer: Any = setting("", "your own way to choose actions, named as a rule is", names="code")
+
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.score == "best" and not self.validate_every:
@@ -337,6 +336,7 @@ class Config(EvalConfig, AgentConfig, ScheduleConfig, MemoryConfig, EnvConfig, R
         _require_names("each of wrappers", self.wrappers)
         _require_names("each of callbacks", self.callbacks)
         _require_names("rule", [self.rule])
+        _require_names("explorer", [self.explorer])
 
     def _require_fit_for_offline(self) -> None:
         if not self.preload:

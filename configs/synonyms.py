@@ -40,6 +40,7 @@ SYNONYMS: list[tuple[str, str, str]] = [
     ("value_max", "v_max vmax", ""),
     ("validate_every", "eval_freq eval_frequency eval_every", "It counts steps of all envs."),
     ("eval_episodes", "n_eval_episodes num_eval_episodes", ""),
+    ("eval_max_steps", "eval_always_cut", "Any value above 0 cuts every episode there."),
     ("log_every", "log_interval", "It counts steps, not episodes."),
     ("checkpoint_every", "save_freq", ""),
     ("tensorboard", "tensorboard_log", "It is on or off, and writes to the run's folder."),

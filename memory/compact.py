@@ -1,23 +1,75 @@
-"""A store with two levels. Its newest rows are patches, and all others are packed with zstd.
+"""The newest rows of a compact memory, whose frames are still patches in a heap.
 
 Packing changes nothing that a reader sees, and takes effect in one assignment. So it can be
 interrupted or fail anywhere, as it does on a full disk.
 """
 
+import io
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
-from . import codec, heads, packing
+from . import codec, segments
 from .compiled import kernel
+from .directory import Blob, Directory
+from .frames import Frames
 from .layout import Layout
-from .newest import Newest
-from .packing import Dictionary
-from .rows import NONE, Rows, append
-from .segments import Segment, Segments
-from .shelf import Directory, Piece
+from .rows import NONE, ROW, Rows, append
+from .segments import Dictionary, Groups, Segment, Segments
 from .store import Store, drop_lost_links
+
+
+class Newest:
+    """Its rows have consecutive keys from `first_key`. A row's place is its distance from that."""
+
+    def __init__(self, layout: Layout, size: int, compress: bool, first_key: int) -> None:
+        self.first_key = first_key
+        self.frames = Frames(layout, size, compress)
+        self.ids = np.zeros((size, 2, layout.frames), np.uint32)
+        self.episodes = np.zeros(size, np.int32)  # The place of each row's first step in here.
+        self.counter = np.zeros(1, np.int64)  # An array, so that compiled code can add to it.
+
+    def __len__(self) -> int:
+        return self.counter.item()
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes of RAM in use."""
+        return self.frames.nbytes + self.ids.nbytes + self.episodes.nbytes
+
+    def groups(self, leaf: int) -> tuple[np.ndarray, np.ndarray]:
+        """A leaf's frames, each once and episode by episode, as a row of bytes for each group.
+
+        Also returns the frames' numbers in that order, in the shape of the leaf's `ids`.
+        """
+        frames, nbytes, _, column, _ = self.frames.leaves[leaf].tolist()
+        order = self.episodes[: len(self)].argsort(kind="stable")
+        ids = self.ids[order, :, column : column + frames]
+        distinct, first_uses, inverse = np.unique(ids.ravel(), True, True)
+        by_use = first_uses.argsort()
+        numbers = np.empty(ids.shape, np.uint16)
+        numbers[order] = by_use.argsort()[inverse].reshape(ids.shape)
+        size = segments.frames_in_a_group(nbytes)
+        padded = np.pad(distinct[by_use], (0, -len(distinct) % size), "edge")
+        return self._decoded(leaf, padded).reshape(len(padded) // size, size * nbytes), numbers
+
+    def _decoded(self, leaf: int, ids: np.ndarray) -> np.ndarray:
+        """The codec reads pairs, so the first half stand for obs and the rest for next_obs."""
+        single = self.frames.leaves[leaf : leaf + 1].copy()
+        single["frames"] = 1
+        single["column"] = 0
+        nbytes = single["nbytes"].item()
+        pairs = np.ascontiguousarray(
+            np.pad(ids, (0, len(ids) % 2), "edge").reshape(2, -1, 1).swapaxes(0, 1)
+        )
+        places = np.arange(len(pairs))
+        out = np.empty(pairs.size * nbytes + codec.SLACK, np.uint8)
+        codec.read_frames(
+            self.frames.data, self.frames.shift, single, 0, pairs, places, places, out
+        )
+        return out[: len(ids) * nbytes]
+
 
 SEGMENT_ROWS = 1024
 SEGMENT_BYTES = 2**26  # Of new frames, which are all unpacked at once to be packed.
@@ -48,7 +100,7 @@ class CompactStore(Store):
         super().__init__(layout, rows, compress)
         self.rows_at_once = min(self.rows_at_once, self._size)
         self._dictionaries: list[Dictionary | None] = [None] * len(layout.cuts)
-        self._retraining = packing.Retraining()
+        self._retraining = segments.Retraining()
 
     def _new_frames(self, compress: bool) -> "CompactStore":  # type: ignore[override]
         self.set_packed(Segments([]))
@@ -131,14 +183,14 @@ class CompactStore(Store):
     def _segment_on_the_shelf(self) -> Segment:
         may_train = self._retraining.is_due and self.rows.capacity >= 4 * self._size
         trains = may_train and 2 * len(self.levels.newest) > self._size
-        segment = self.newest_as_segment(self.directory.put if self.directory else Piece, trains)
+        segment = self.newest_as_segment(self.directory.put if self.directory else Blob, trains)
         if self.directory:
-            segment = segment._replace(head=self.directory.put(heads.write(self, segment)))
+            segment = segment._replace(head=self.directory.put(write_head(self, segment)))
         self._dictionaries = [groups.dictionary for groups in segment.groups]
         self._retraining.note(len(self.levels.newest), segment.body.size, trains, len(self.rows))
         return segment
 
-    def newest_as_segment(self, put: Callable[[bytes], Piece], trains: bool = False) -> Segment:
+    def newest_as_segment(self, put: Callable[[bytes], Blob], trains: bool = False) -> Segment:
         """Pack the newest rows. This fills their `ids`, which nothing reads until they move."""
         newest = self.levels.newest
         end_key = newest.first_key + len(newest)
@@ -148,9 +200,9 @@ class CompactStore(Store):
         all_numbers = []
         for leaf, dictionary in enumerate(self._dictionaries):
             groups, numbers = newest.groups(leaf)
-            if trains and (trained := packing.train_dictionary(groups)):
+            if trains and (trained := segments.train_dictionary(groups)):
                 dictionary = Dictionary(put(trained))
-            packed, where = packing.pack(groups, dictionary, len(body))
+            packed, where = segments.pack(groups, dictionary, len(body))
             body += packed
             all_groups.append(where)
             all_numbers.append(numbers)
@@ -158,7 +210,7 @@ class CompactStore(Store):
         return Segment(newest.first_key, end_key, put(body), all_groups, None)
 
     @property
-    def pieces(self) -> list[Piece]:
+    def pieces(self) -> list[Blob]:
         """All that the rows need, and the dictionaries that the next segment will use."""
         in_use = [piece for segment in self.levels.packed.list for piece in segment.pieces]
         return in_use + [each.piece for each in self._dictionaries if each]
@@ -224,3 +276,57 @@ def _write(
             ids[place, 0, j], ids[place, 1, j] = new_ids[i, 0, j], new_ids[i, 1, j]
     append(table, counters, payload, count, steps, new_payload)
     counter[0] += count
+
+
+def write_head(store: Store, segment: Segment) -> bytes:
+    """The head of those of the segment's rows that the memory still holds."""
+    slots = np.arange(max(segment.first_key, store.rows.oldest_key), segment.end_key)
+    slots %= store.rows.capacity
+    sizes = np.array([len(slots), *(len(groups.checksums) for groups in segment.groups)], np.int64)
+    # Rows are copied as bytes, since a copy of a record leaves its unused ones to chance.
+    rows = store.rows.table.view(np.uint8).reshape(-1, ROW.itemsize)
+    parts: list[np.ndarray] = [sizes, rows[slots], store.ids[slots], store.payload[slots]]
+    for groups in segment.groups:
+        parts += [groups.edges.astype(np.int64), groups.checksums]
+    return b"".join(part.tobytes() for part in parts)
+
+
+def read_head(
+    data: bytes, store: Store, wanted: range, body_size: int, dictionaries: list[Dictionary | None]
+) -> tuple[int, list[Groups]]:
+    """Put the rows whose keys are `wanted` in the store. Returns their number, and the groups."""
+    source = io.BytesIO(data)
+
+    def take(dtype: np.typing.DTypeLike, *shape: int) -> np.ndarray:
+        size = np.dtype(dtype).itemsize * int(np.prod(shape, dtype=object))
+        return np.frombuffer(source.read(min(size, len(data))), dtype).reshape(shape)
+
+    count, *group_counts = take(np.int64, 1 + len(dictionaries)).tolist()
+    if min(count, *group_counts) < 0:
+        raise ValueError("a segment's size is negative")
+    rows = take(ROW, count)
+    ids = take(np.uint16, count, *store.ids.shape[1:])
+    payload = take(np.uint8, count, store.payload.shape[1])
+    all_groups = []
+    column = 0
+    for cut, groups, dictionary in zip(store.layout.cuts, group_counts, dictionaries, strict=True):
+        edges = take(np.int64, groups + 1)
+        frames = groups * segments.frames_in_a_group(cut.frame_bytes)
+        is_inside = (np.diff(edges, prepend=0, append=body_size) >= 0).all()
+        if not (is_inside and (ids[:, :, column : column + cut.frames] < np.int64(frames)).all()):
+            raise ValueError("a frame points outside the stored frames")
+        all_groups.append(
+            Groups(segments.narrowed(edges), take(np.uint32, groups).copy(), dictionary)
+        )
+        column += cut.frames
+
+    is_wanted = (wanted.start <= rows["key"]) & (rows["key"] < wanted.stop)
+    if not np.array_equal(
+        rows["key"][is_wanted], np.arange(wanted.start, wanted.start + min(count + 1, len(wanted)))
+    ):
+        raise ValueError("a segment lacks some of its rows")
+    slots = rows["key"][is_wanted] % store.rows.capacity
+    store.rows.table[slots] = rows[is_wanted]
+    store.ids[slots] = ids[is_wanted]
+    store.payload[slots] = payload[is_wanted]
+    return len(slots), all_groups

@@ -4,7 +4,7 @@ import json
 import os
 import shutil
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +12,9 @@ import gymnasium as gym
 import numpy as np
 
 from .batch import Batch
-from .episodes import episodes
 from .nest import Nest, map_leaves, take
 from .replay import ReplayMemory
+from .rows import NONE
 
 
 def _minari() -> Any:
@@ -249,3 +249,22 @@ def _open(dataset: Any) -> Any:
             "find them. If you trust it, open it with Minari and pass the dataset to load_minari."
         )
     return minari.MinariDataset(data)
+
+
+def episodes(memory: ReplayMemory, chunk: int) -> Iterator[Iterator[Batch]]:
+    """Yield each run of linked steps, oldest first, in batches of at most `chunk` steps.
+
+    Do not add to the memory meanwhile.
+    """
+    rows = memory.rows
+    store = memory.store
+    if store is None:
+        return
+    slots = rows.all_slots()
+    links = rows.table["next"][slots]
+    for first in slots[~np.isin(rows.keys[slots], links)].tolist():
+        run = [first]
+        while (key := int(rows.table["next"][run[-1]])) != NONE and rows.holds(key):
+            run.append(key % rows.capacity)
+        parts = np.split(np.array(run), range(chunk, len(run), chunk))
+        yield (store.read(part, np.ones(len(part), np.float32), 1, memory.gamma) for part in parts)

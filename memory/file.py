@@ -56,7 +56,7 @@ def _write_all(file: IO[bytes], data: memoryview) -> None:
         data = data[file.write(data) or len(data) :]
 
 
-class Reader:
+class FileReader:
     """Reads what `write` wrote. Nothing in the arrays may be trusted before `finish`."""
 
     def __init__(self, file: IO[bytes], name: str) -> None:

@@ -8,9 +8,11 @@ compiled call. Any other goes through `Guard.complete`, which sees it through to
 import contextlib
 import functools
 import os
+import signal
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar, cast
 
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -69,16 +71,16 @@ def changes(method: Method) -> Method:
 
 def _guarded(method: Method, only_reads: bool) -> Method:
     @functools.wraps(method)
-    def guarded(owner: Any, *arguments: Any) -> Any:
+    def guarded(owner: Any, *arguments: Any, **options: Any) -> Any:
         guard = owner.guard
         if guard.is_held_here():
             _check_nested_call(guard, only_reads)
-            return method(owner, *arguments)
+            return method(owner, *arguments, **options)
         try:
             with guard.lock:
                 if guard.unfinished:
                     guard.finish()
-                return method(owner, *arguments)
+                return method(owner, *arguments, **options)
         except BaseException:
             if guard.is_held_here():  # The interruption fell on the edge of the `with` block.
                 guard.lock.release()
@@ -119,3 +121,19 @@ def _unlock_all() -> None:
 
 if hasattr(os, "register_at_fork"):  # Windows cannot fork.
     os.register_at_fork(before=_lock_all, after_in_parent=_unlock_all, after_in_child=_unlock_all)
+
+
+@contextmanager
+def signals_held() -> Iterator[None]:
+    """Run Python's signal handlers only after the block. This is too slow for a hot path."""
+    if threading.current_thread() is not threading.main_thread():
+        yield  # Handlers run only in the main thread.
+        return
+    # The handlers are put back first, and then the signals that came meanwhile are sent again.
+    with ExitStack() as arrived, ExitStack() as handlers:
+        for number in signal.valid_signals():
+            handler = signal.getsignal(number)
+            if callable(handler):
+                handlers.callback(signal.signal, number, handler)
+                signal.signal(number, lambda came, _: arrived.callback(signal.raise_signal, came))
+        yield

@@ -1,4 +1,4 @@
-"""The replay memory as its users see it."""
+"""The replay memory: its rows, frames, priorities and generator, behind one lock."""
 
 import io
 import os
@@ -8,18 +8,24 @@ from typing import IO, Any
 
 import numpy as np
 
-from . import checkpoints, checks, randomness, saving
+from . import checks, saving
 from .atomic import replacing
 from .batch import Batch, as_sequences
-from .contents import Contents
+from .compact import CompactStore
+from .directory import Directory, MissingFrames
+from .guard import Guard, changes, reads
+from .insertion import Insertion, OpenStacks, check_stacking
+from .layout import Layout, Shape
 from .nest import Nest, leaves
-from .priorities import LARGEST_ERROR, Prioritized
-from .rows import ROW
-from .shelf import Directory, MissingFrames
-from .stacking import History, check_stacking
-from .store import Store
+from .priorities import LARGEST_ERROR, Priorities, Prioritized
+from .randomness import Randomness, this_process
+from .rows import NONE, ROW, Rows
+from .store import Steps, Store
 
+Leaves = list[np.ndarray]
 Extras = Mapping[str, Nest] | None
+Parts = tuple[Nest, Nest, Extras, Extras]  # The obs, action, extras and next_extras of a step.
+PRIORITY_BYTES = 9  # Of one priority, with its share of the sum tree.
 PLAIN_NUMBERS = (float, int, np.float64, np.float32)
 PLAIN_FLAGS = (bool, np.bool_)
 
@@ -78,54 +84,43 @@ class ReplayMemory:
         self.frame_stack = check_stacking(frame_stack, padding)
         self.padding = padding
         self.compress = bool(compress)
-        self._contents = Contents(
-            checks.count("capacity", capacity, 1, checks.MAX_CAPACITY),
-            Prioritized() if prioritized is True else prioritized or None,
-            History(self.frame_stack, padding) if self.frame_stack else None,
-            None if seed is None else checks.count("seed", seed, 0),
-            self.compress,
-            bool(compact) or directory is not None,
-        )
-        if directory is not None:
-            self._contents.directory = checkpoints.new_directory(directory)
+        self.compact = bool(compact) or directory is not None
+        self.guard = Guard()
+        self.rows = Rows(checks.count("capacity", capacity, 1, checks.MAX_CAPACITY))
+        settings = Prioritized() if prioritized is True else prioritized
+        self.priorities = Priorities(settings, self.rows) if settings else None
+        self.history = OpenStacks(self.frame_stack, padding) if self.frame_stack else None
+        self.randomness = Randomness(None if seed is None else checks.count("seed", seed, 0))
+        self.store: Store | None = None  # Made by the first transition, which fixes its layout.
+        self.known_stack = self.frame_stack  # A wrapper that stacks sets this.
+        self.held_out: Leaves = []
+        self.disk = None if directory is None else saving.new_directory(directory)
 
     @property
     def capacity(self) -> int:
         """The most transitions that the memory holds."""
-        return self._contents.rows.capacity
+        return self.rows.capacity
 
     @property
     def prioritized(self) -> Prioritized | None:
         """The settings of prioritized replay, or None in a uniform memory."""
-        priorities = self._contents.priorities
-        return priorities.settings if priorities else None
-
-    @property
-    def compact(self) -> bool:
-        """Whether all but its newest frames are packed with zstd."""
-        return self._contents.compact
+        return self.priorities.settings if self.priorities else None
 
     @property
     def directory(self) -> Path | None:
         """Where its frames are, if they are not in the RAM."""
-        return self._contents.directory.path if self._contents.directory else None
-
-    @property
-    def _settings(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in saving.SETTINGS}
+        return self.disk.path if self.disk else None
 
     @property
     def nbytes(self) -> int:
         """The bytes of RAM that the memory really holds."""
-        return self._contents.nbytes
-
-    @property
-    def _store(self) -> Store | None:
-        """The rows and frames, or None before the first transition."""
-        return self._contents.store
+        parts = [self.store, self.priorities, *self.held_out]
+        if self.history:
+            parts += leaves(tuple(map(tuple, self.history.stacks.values())))
+        return sum(part.nbytes for part in parts if part is not None)
 
     def __len__(self) -> int:
-        return len(self._contents.rows)
+        return len(self.rows)
 
     def __repr__(self) -> str:
         return (
@@ -136,6 +131,7 @@ class ReplayMemory:
 
     # Writing
 
+    @changes
     def add(
         self,
         obs: Nest,
@@ -178,8 +174,18 @@ class ReplayMemory:
         parts = (obs, action, extras, next_extras)
         outcome = (reward, terminated, truncated)
         errors = None if priority is None else _errors(priority, ())[None]
-        self._contents.add(parts, next_obs, outcome, stream, stacked, errors)
+        self.become_writer()
+        history = None if stacked else self.history
+        store = self.store or self._new_store(parts, next_obs, (), history)
+        now, following, payload = _checked(store, parts, next_obs, (), history)
+        if self.store and not history and errors is None:
+            store.write_one(now + following + payload, outcome, stream)
+            return
+        columns: list[Any] = [[leaf[None] for leaf in part] for part in (now, following, payload)]
+        columns += [[value] for value in (*outcome, stream)]
+        self._insert(Steps(*columns), store, history, errors)
 
+    @changes
     def add_batch(
         self,
         obs: Nest,
@@ -224,24 +230,102 @@ class ReplayMemory:
             checks.flags("truncated", truncated, batch),
         )
         errors = None if priority is None else _errors(priority, batch)
-        if streams:
-            parts = (obs, action, extras, next_extras)
-            self._contents.add_batch(parts, next_obs, outcome, streams, stacked, errors)
+        if not streams:
+            return
+        self.become_writer()
+        parts = (obs, action, extras, next_extras)
+        history = None if stacked else self.history
+        store = self.store or self._new_store(parts, next_obs, batch, history)
+        arrays = _checked(store, parts, next_obs, batch, history)
+        if isinstance(store, CompactStore):
+            store.pack_ahead_of(len(streams))
+        first_key = self.rows.next_key
+        try:
+            self._insert(Steps(*arrays, *outcome, streams), store, history, errors)
+        except OSError as error:
+            self.guard.unfinished = None  # The disk will be as full at a second try.
+            if stored := self.rows.next_key - first_key:
+                error.add_note(f"The first {stored:,} steps were stored. Add only the rest.")
+            raise
 
     def end_episode(self, stream: Hashable = 0) -> None:
         """Cut the episode of `stream`: its next step starts a new one. No flag is changed."""
-        self._contents.end_episodes([stream])
+        self.end_episodes([stream])
 
+    @changes
     def forget_last(self, n: int) -> None:
         """Undo the newest `n` transitions. Those that they replaced do not come back."""
-        self._contents.forget_last(n)
+        n = checks.count("n, the transitions to forget,", n, 0, len(self))
+        self.become_writer()
+        slots, first_key = self._newest(n)
+        remaining = len(self) - n
+        self.guard.complete(lambda: self._forget(slots, first_key, remaining))
 
+    @changes
     def clear(self) -> None:
         """Forget every transition and give the frames' RAM back. Held-out states are kept."""
-        self._contents.clear()
+        self.become_writer()
+        slots, first_key = self._newest(len(self))
+
+        def clear() -> None:
+            self._forget(slots, first_key, 0)
+            if self.store:
+                self.store.clear_frames()
+            if self.history:
+                self.history.stacks.clear()
+            if self.priorities:
+                self.priorities.largest = 1.0
+
+        self.guard.complete(clear)
+
+    def _new_store(
+        self, parts: Parts, next_obs: Nest, batch: Shape, history: OpenStacks | None
+    ) -> Store:
+        obs, action, extras, next_extras = parts
+        named = (obs, action, _named(extras), _named(next_extras))
+        layout = Layout.infer(named, next_obs, batch, history.depth if history else 0)
+        if self.known_stack:
+            layout = layout.with_stacks_of(self.known_stack)
+        return self.store_for(layout)
+
+    def _insert(
+        self, steps: Steps, store: Store, history: OpenStacks | None, errors: np.ndarray | None
+    ) -> None:
+        hash(steps.streams[0])  # A stream that cannot be a key must fail before anything changes.
+        if history and len(history.stacks) > 2 * self.rows.capacity + 1024:
+            history.drop_streams_without_rows(store)
+        insertion = Insertion(steps, store, history)
+        first_key = self.rows.next_key
+
+        def insert() -> None:
+            self.store = store
+            insertion.run()
+            if errors is not None and self.priorities:
+                self.priorities.update(first_key + np.arange(len(errors)), errors)
+
+        self.guard.complete(insert, errors is None and len(steps.streams) <= store.rows_at_once)
+
+    def _newest(self, n: int) -> tuple[np.ndarray, int]:
+        """The slots of the newest `n` rows, and the first of their keys."""
+        slots = self.rows.slots(np.arange(len(self.rows) - n, len(self.rows)))
+        return slots, int(self.rows.keys[slots[0]]) if n else NONE
+
+    def _forget(self, slots: np.ndarray, first_key: int, remaining: int) -> None:
+        if not (len(slots) and self.store):
+            return
+        for stream, key in self.store.last_keys.items():
+            if self.history and key >= first_key:
+                self.history.stacks.pop(stream, None)
+        if self.priorities and len(self.rows) > remaining:
+            self.priorities.catch_up()  # This must come before the keys jump ahead.
+        self.rows.forget(slots, remaining)
+        if self.priorities:
+            self.priorities.assign(slots, np.zeros(len(slots)))
+        self.store.forget_frames_from(first_key)
 
     # Reading
 
+    @reads
     def sample(
         self, n: int, *, replace: bool = True, beta: float | None = None, skip_newest: int = 0
     ) -> Batch:
@@ -266,8 +350,11 @@ class ReplayMemory:
         """
         if skip_newest and not replace:
             raise ValueError("skip_newest needs replace=True")
-        return self._contents.sample(n, replace, beta, skip_newest, self.n_step, self.gamma)
+        store = self.filled_store()
+        slots, weight = self.draw(store, n, replace, beta, 1, skip_newest)
+        return store.read(slots, weight, self.n_step, self.gamma)
 
+    @reads
     def sample_sequences(
         self, n: int, length: int, *, replace: bool = True, beta: float | None = None
     ) -> Batch:
@@ -284,7 +371,11 @@ class ReplayMemory:
                 is False, `key` is -1 and everything else is zero.
         """
         length = checks.count("length", length, 1, checks.MAX_WINDOW)
-        steps, mask = self._contents.sample_sequences(n, length, replace, beta, self.gamma)
+        store = self.filled_store()
+        starts, weight = self.draw(store, n, replace, beta, length)
+        slots = self.rows.sequences(starts, length)
+        mask = slots != NONE
+        steps = store.read(slots[mask], weight.repeat(mask.sum(axis=1)), 1, self.gamma)
         return as_sequences(steps, mask)
 
     def transitions(
@@ -299,18 +390,38 @@ class ReplayMemory:
         """
         n_step = self.n_step if n_step is None else n_step
         n_step = checks.count("n_step", n_step, 1, checks.MAX_WINDOW)
-        return self._contents.transitions(slice(start, stop), n_step, self.gamma)
+        return self.windows(slice(start, stop), n_step)
 
+    @changes
     def held_out_states(self, n: int) -> Nest:
         """Return the same `n` states on every call, even after the buffer has overwritten them.
 
         The first call draws them, with the shape (n, ...). Asking for more later keeps the first
         ones. Their rows can still be sampled.
         """
-        return self._contents.held_out_states(checks.count("n", n))
+        n = checks.count("n", n)
+        held = len(self.held_out[0]) if self.held_out else 0
+        if n > held:
+            self._hold_out(n, held)
+        assert self.store
+        return self.store.layout.obs.build([leaf[:n].copy() for leaf in self.held_out])
+
+    def _hold_out(self, n: int, held: int) -> None:
+        store = self.filled_store()
+        size = len(self.rows)
+        if n > size:
+            raise ValueError(f"cannot hold out {n:,} of {size:,} states. Add more first.")
+        # A generator of its own, so that looking at the states changes no later batch.
+        bits: Any = self.randomness.generator().bit_generator
+        rng = np.random.Generator(bits.jumped(1 + held))
+        slots = self.rows.slots(rng.choice(size, n - held, replace=False))
+        drawn = [store.read_leaf(leaf, slots, slots)[0] for leaf in range(len(store.layout.cuts))]
+        earlier = self.held_out or [leaf[:0] for leaf in drawn]
+        self.held_out = [np.concatenate(pair) for pair in zip(earlier, drawn, strict=True)]
 
     # Priorities
 
+    @changes
     def update_priorities(self, keys: Any, errors: Any) -> None:
         """Set the priorities of sampled rows. A uniform memory does nothing.
 
@@ -326,7 +437,7 @@ class ReplayMemory:
             >>> memory.probabilities().round(2).tolist()
             [0.25, 0.75]
         """
-        if not self._contents.priorities:
+        if not self.priorities:
             return
         if type(keys) is not np.ndarray or keys.dtype != np.int64:
             keys = checks.as_array(keys, "keys")
@@ -335,11 +446,11 @@ class ReplayMemory:
             keys = keys.astype(np.int64)
         if type(errors) is not np.ndarray or errors.shape != keys.shape or errors.dtype.kind != "f":
             errors = checks.per_step("errors", errors, keys.shape)
-        self._contents.update_priorities(keys.flatten(), errors.astype(float).ravel())
+        self.priorities.update(keys.flatten(), errors.astype(float).ravel())
 
     def probabilities(self) -> np.ndarray:
         """Return the chance of each row in one draw, oldest first, with the shape (rows,)."""
-        shares = self._contents.shares()
+        shares = self.shares()
         return shares / shares.sum()
 
     # Files and copies
@@ -349,7 +460,7 @@ class ReplayMemory:
         if isinstance(path, str | os.PathLike):
             with replacing(path) as file:
                 return self.save(file)
-        saving.save(self._contents, self._settings, path, None)
+        saving.save(self, path, None)
 
     def checkpoint(self) -> None:
         """Bring the memory's `directory` up to date, so that `load` opens it as it is now.
@@ -364,13 +475,13 @@ class ReplayMemory:
             >>> len(ReplayMemory.load("frames"))
             1
         """
-        checkpoints.checkpoint(self._contents, self._settings, "")
+        saving.checkpoint(self, "")
 
     def close(self) -> None:
         """If it writes to a `directory`, make a last checkpoint and let others write there."""
-        if self._contents.directory and self._contents.directory.is_ours:
+        if self.disk and self.disk.is_ours:
             self.checkpoint()
-            self._contents.directory.unlock()
+            self.disk.unlock()
 
     @classmethod
     def load(cls, path: str | os.PathLike[str] | IO[bytes]) -> "ReplayMemory":
@@ -380,21 +491,21 @@ class ReplayMemory:
         The first that changes its rows or calls `checkpoint` becomes its one writer.
         """
         if not isinstance(path, str | os.PathLike):
-            return cls._read(path, str(getattr(path, "name", "the file")), whole=False)
+            return cls.read(path, str(getattr(path, "name", "the file")), whole=False)
         path = Path(path)
         if path.is_dir():
-            path = checkpoints.file_in(path)
+            path = saving.file_in(path)
         while True:
             with path.open("rb") as file:
                 try:
-                    return cls._read(file, str(path), whole=True, folder=path.parent)
+                    return cls.read(file, str(path), whole=True, folder=path.parent)
                 except MissingFrames:
                     # A writer that has replaced the checkpoint meanwhile deletes the old files.
                     if os.path.samestat(os.fstat(file.fileno()), path.stat()):
                         raise
 
     @classmethod
-    def _read(
+    def read(
         cls, source: IO[bytes], name: str, whole: bool, folder: Path | None = None
     ) -> "ReplayMemory":
         """If the file only names its frames, they are in `folder`, or else where they were."""
@@ -403,8 +514,8 @@ class ReplayMemory:
             memory = cls(**saving.arguments(header))
             if memory.compact and "directory" in header:
                 folder = folder or Path(name).parent / header["directory"]
-                memory._contents.directory = Directory(folder, header["checkpoint"])
-            saving.fill(memory._contents, header, reader)
+                memory.disk = Directory(folder, header["checkpoint"])
+            saving.fill(memory, header, reader)
         return memory
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -414,14 +525,134 @@ class ReplayMemory:
         """
         saved = io.BytesIO()
         if self.directory:
-            checkpoints.write_references(self._contents, self._settings, saved)
+            saving.write_references(self, saved)
         else:
             self.save(saved)
-        return _from_bytes, (type(self), saved.getvalue()), randomness.this_process()
+        return _from_bytes, (type(self), saved.getvalue()), this_process()
 
     def __setstate__(self, sender: str) -> None:
         """Note which process sent this copy, so that it does not repeat that one's batches."""
-        self._contents.randomness.home = sender
+        self.randomness.home = sender
+
+    # For Relive's own samplers, wrappers and runs. The manual does not promise these.
+
+    def draw(
+        self, store: Store, n: int, replace: bool, beta: float | None, length: int, skipped: int = 0
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Slots and their weights, if there is room to read `length` rows for each."""
+        n = checks.count("the batch size", n)
+        size = len(self.rows)
+        _require_room(store, n * length)
+        if not replace and n > size:
+            raise ValueError(f"cannot draw {n:,} distinct rows from {size:,}. Add more first.")
+        if beta is not None:
+            beta = checks.fraction("beta", beta)
+        if skipped:
+            skipped = min(checks.count("skip_newest", skipped, 0), size - 1)
+        rng = self.randomness.generator()
+        if priorities := self.priorities:
+            beta = priorities.settings.beta if beta is None else beta
+            if not replace:
+                return priorities.draw_distinct(n, beta, rng)
+            return priorities.draw(n, beta, rng, skipped)
+        if replace:  # Several times faster than `integers`, with a bias below one in a million.
+            positions = (rng.random(n) * (size - skipped)).astype(np.int64)
+        else:
+            positions = rng.choice(size, n, replace=False)
+        return self.rows.slots(positions), np.ones(n, np.float32)
+
+    def filled_store(self) -> Store:
+        """The store, or an error if it has no row."""
+        if self.store is None or not len(self.rows):
+            raise ValueError("the memory is empty. Step a captured env, or call add, first.")
+        return self.store
+
+    def store_for(self, layout: Layout) -> Store:
+        """An empty store of this memory's kind."""
+        if self.compact:
+            return CompactStore(layout, self.rows, self.compress, self.disk)
+        return Store(layout, self.rows, self.compress)
+
+    def become_writer(self) -> None:
+        """A memory that was loaded from a directory only reads it, until its rows change."""
+        if self.disk and not self.disk.is_ours:
+            self.disk.lock(unless_outdated=True)
+
+    @changes
+    def end_episodes(self, streams: Sequence[Hashable]) -> None:
+        """Let the next step of each of `streams` start a new episode."""
+        ending = set(streams)
+
+        def end() -> None:
+            for stream in ending:
+                if self.store:
+                    self.store.last_keys.pop(stream, None)
+                if self.history:
+                    self.history.stacks.pop(stream, None)
+
+        self.guard.complete(end, is_readable=True)
+
+    @changes
+    def reopen_episode(self, stream: Hashable, key: int) -> None:
+        """Let `stream` continue from the row `key`, if that row is still here."""
+        if self.store and self.rows.holds(key):
+            self.store.last_keys[stream] = key
+
+    @reads
+    def shares(self) -> np.ndarray:
+        """Each row's priority, oldest first, or ones in a uniform memory."""
+        slots = self.rows.all_slots()
+        return self.priorities.values()[slots] if self.priorities else np.ones(len(slots))
+
+    def last_key(self, stream: Hashable) -> int:
+        """Return the key of the newest transition in the open episode of `stream`, or -1."""
+        return self.store.last_key(stream) if self.store else NONE
+
+    @reads
+    def windows(self, wanted: slice | np.ndarray, n_step: int) -> Batch:
+        """Return a slice of the rows, or those at some positions, counted from the oldest."""
+        store = self.store or self.filled_store()
+        positions = np.arange(*wanted.indices(len(self))) if isinstance(wanted, slice) else wanted
+        _require_room(store, len(positions))
+        weight = np.ones(len(positions), np.float32)
+        return store.read(self.rows.slots(positions), weight, n_step, self.gamma)
+
+    @property
+    def observation_bytes(self) -> int:
+        """The size of one sampled observation, or 0 before the first transition."""
+        return self.store.layout.obs_bytes if self.store else 0
+
+    @property
+    def bytes_per_transition(self) -> float:
+        """The RAM that a transition takes, judged by those so far."""
+        rows = self.store.bytes_per_row() if self.store else 0
+        return rows + (PRIORITY_BYTES if self.priorities else 0)
+
+
+def _checked(
+    store: Store, parts: Parts, next_obs: Nest, batch: Shape, history: OpenStacks | None
+) -> tuple[Leaves, Leaves, Leaves]:
+    """The leaves of obs, next_obs and the payload, if they fit the store's layout."""
+    obs, action, extras, next_extras = parts
+    extras = {} if extras is None else _named(extras)
+    next_extras = {} if next_extras is None else _named(next_extras)
+    field = store.layout.frame if history else store.layout.obs
+    payload = store.layout.payload_arrays(action, extras, next_extras, batch)
+    return field.arrays(obs, batch), field.arrays(next_obs, batch), payload
+
+
+def _named(extras: Any) -> Mapping[str, Nest]:
+    if extras is None:
+        return {}
+    if not isinstance(extras, Mapping):
+        raise TypeError(f"extras must be a dict of columns, not a {type(extras).__name__}")
+    return extras
+
+
+def _require_room(store: Store, rows: int) -> None:
+    nbytes = rows * (2 * store.layout.obs_bytes + 64)
+    if nbytes > 2**28:
+        checks.require_ram(nbytes, f"a batch of {rows:,} transitions")
 
 
 def _from_bytes(cls: type[ReplayMemory], saved: bytes) -> ReplayMemory:

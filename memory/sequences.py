@@ -6,9 +6,7 @@ import numpy as np
 
 from . import checks
 from .batch import Batch, as_sequences
-from .contents import Contents
 from .guard import reads
-from .inside import contents_of
 from .replay import ReplayMemory
 from .rows import NONE
 
@@ -49,7 +47,7 @@ class Sequences:
         from, and the steps that their windows reach into. Only the second kind has a `weight` above
         0 and a `key` other than -1. After those three, `mask` is False and all else is zero.
         """
-        return _sample(contents_of(self.memory), self, n, beta)
+        return _sample(self.memory, self, n, beta)
 
     def update_priorities(self, keys: np.ndarray, errors: Any) -> None:
         """Give all the learned rows of each sequence one priority, from its steps' errors."""
@@ -61,16 +59,16 @@ class Sequences:
 
 
 @reads
-def _sample(contents: Contents, settings: Sequences, n: int, beta: float | None) -> Batch:
-    store = contents.filled_store()
+def _sample(memory: ReplayMemory, settings: Sequences, n: int, beta: float | None) -> Batch:
+    store = memory.filled_store()
     length = settings.length
     n_step = settings.memory.n_step
     columns = np.arange(settings.burn_in + length + n_step - 1)
-    drawn, weight = contents.draw(store, n, True, beta, len(columns))
-    places = contents.randomness.generator().integers(length, size=len(drawn))
-    firsts, back = contents.rows.earlier(drawn, settings.burn_in + places)
+    drawn, weight = memory.draw(store, n, True, beta, len(columns))
+    places = memory.randomness.generator().integers(length, size=len(drawn))
+    firsts, back = memory.rows.earlier(drawn, settings.burn_in + places)
     start = np.maximum(back - places, 0)[:, None]  # An episode's start shortens the burn-in.
-    slots = contents.rows.sequences(firsts, len(columns))
+    slots = memory.rows.sequences(firsts, len(columns))
     mask = (slots != NONE) & (columns < start + length + n_step - 1)
     counts = mask.sum(axis=1)
     steps = store.read(slots[mask], weight.repeat(counts), n_step, settings.memory.gamma)

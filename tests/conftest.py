@@ -4,8 +4,7 @@ import torch
 from team_here import TeamHere
 
 from relive.agents import DQN
-from relive.training.actors import loop
-from relive.training.runs import plots
+from relive.training import apex, plots
 from relive.training.studies import sweep, sweep_folder, worker
 
 torch.set_num_threads(1)  # The networks here are tiny, and other work may hold the second core.
@@ -47,10 +46,10 @@ def teams(monkeypatch):
     made = []
 
     def new_team(apex, stack):
-        made.append(TeamHere(apex.run.config, apex._given))
+        made.append(TeamHere(apex.config, apex._objects))
         return made[-1]
 
-    monkeypatch.setattr(loop.ApeX, "_new_team", new_team)
+    monkeypatch.setattr(apex.ApeX, "_new_team", new_team)
     return made
 
 

@@ -4,7 +4,7 @@ import pickle
 from collections import deque
 from functools import partial
 
-from relive.training.actors.actor import Actor
+from relive.training.apex import Actor
 
 
 class TeamHere:
@@ -22,8 +22,8 @@ class TeamHere:
     def publish(self, weights):
         self.weights = weights
 
-    def order(self, index, epsilon, step):
-        self.orders.append((index, self.weights, epsilon, step))
+    def order(self, index, step):
+        self.orders.append((index, self.weights, step))
         self.most_ahead = max(self.most_ahead, len(self.orders))
 
     def next_piece(self, while_waiting):

@@ -18,8 +18,7 @@ from stable_baselines3.common.type_aliases import ReplayBufferSamples
 from relive.agents import DQN
 from relive.configs import load
 from relive.memory import ReplayMemory
-from relive.memory.datasets import load_minari, save_minari
-from relive.memory.episodes import episodes
+from relive.memory.datasets import episodes, load_minari, save_minari
 from relive.memory.sb3 import ReliveBuffer
 from relive.training import train
 from relive.training.errors import RunError

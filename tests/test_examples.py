@@ -62,7 +62,7 @@ def test_own_env_killed_and_resumed_has_no_wrong_sample(monkeypatch):
         ball = obs["image"].reshape(-1, 4, 64).argmax(2)
         np.testing.assert_array_equal(ball // 8, (newest[:, None] + frames).clip(0))
         assert (ball % 8 == batch.obs["image"][:, :1].reshape(-1, 1, 64).argmax(2) % 8).all()
-    assert result.memory._store.layout.cuts[0].frames == 4
+    assert result.memory.store.layout.cuts[0].frames == 4
 
 
 def test_priorities_help_more_the_longer_the_cliffwalk():

@@ -15,7 +15,7 @@ import pytest
 from helpers import PACKAGES, ROOT, metrics, relive, summary
 from nbclient import NotebookClient
 
-from relive.training import cli, entry, train
+from relive.training import cli, train, trainer
 from relive.training.studies import sweep, sweep_folder
 
 DOCS = ROOT / "docs"
@@ -49,19 +49,25 @@ def in_a_clone(monkeypatch):
 @pytest.fixture
 def shortened(monkeypatch, teams):
     """A run takes a few steps, and a sweep makes only its first run, in this process."""
-    run = entry._run
 
-    def run_briefly(config, *arguments):
-        less = {name: min(getattr(config, name), most) for name, most in SHORT.items()}
-        is_whole = config.out == TUTORIAL_RUN
-        return run(config if is_whole else dataclasses.replace(config, **less), *arguments)
+    def briefly(settle):
+        def config_for(*arguments):
+            config = settle(*arguments)
+            less = {name: min(getattr(config, name) or most, most) for name, most in SHORT.items()}
+            less["actors"] = min(config.actors, SHORT["actors"])
+            less["eval_episodes"] = min(config.eval_episodes, 1)
+            less["learning_starts"] = min(config.learning_starts, SHORT["learning_starts"])
+            return config if config.out == TUTORIAL_RUN else dataclasses.replace(config, **less)
+
+        return config_for
 
     def first_job(jobs, root, *_):
         name = jobs[0].name
         train(preset=sweep_folder.planned(root, name, "toml"), out=root / name)
         yield jobs[0], ""
 
-    monkeypatch.setattr(entry, "_run", run_briefly)
+    for name in ("for_new_run", "for_resumed_run"):
+        monkeypatch.setattr(trainer.settings, name, briefly(getattr(trainer.settings, name)))
     monkeypatch.setattr(sweep, "in_processes", first_job)
     monkeypatch.setattr(sweep, "on_ray", first_job)
 
@@ -165,7 +171,7 @@ def test_the_reference_has_every_public_name():
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
     "module",
-    sorted({each.__module__ for _, each in public_objects()} | {"relive.configs.protocols"}),
+    sorted({each.__module__ for _, each in public_objects()} | {"relive.training.protocols"}),
 )
 def test_the_examples_in_docstrings(module):
     failed, attempted = doctest.testmod(

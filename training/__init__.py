@@ -5,12 +5,16 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .callbacks import Callback
-    from .entry import train
-    from .result import Result
-    from .scoring import evaluate
+    from .evaluation import evaluate
+    from .trainer import Result, train
 
 __all__ = ["Callback", "Result", "evaluate", "train"]
-_HOMES = {"Callback": "callbacks", "Result": "result", "evaluate": "scoring", "train": "entry"}
+_HOMES = {
+    "Callback": "callbacks",
+    "Result": "trainer",
+    "evaluate": "evaluation",
+    "train": "trainer",
+}
 
 
 def __getattr__(name: str) -> Any:

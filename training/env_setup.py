@@ -5,15 +5,14 @@ from typing import Any
 
 from ..agents import DQN, model_file
 from ..configs import Config
-from ..configs.files import as_written
+from ..configs.files import as_written, upgraded
 from ..configs.privacy import HARMLESS_WRAPPERS
-from .envs.building import ATARI_SETTINGS
-from .envs.recipe import Recipe
+from . import files
+from .envs.factory import ATARI_SETTINGS, EnvFactory
 from .errors import EnvError, RunError
-from .run import Run
-from .runs import folder
+from .loop import Loop
 
-SETTINGS = ("wrappers", "max_episode_steps", "eval_max_steps", "eval_always_cut")
+SETTINGS = ("wrappers", "max_episode_steps", "eval_max_steps")
 
 
 # They change nothing that the agent sees, and they write files or open windows.
@@ -26,42 +25,42 @@ class OwnSetup(dict):
     """A setup that a run in this process recorded. One from a file is a plain dict."""
 
 
-def record(run: Run) -> None:
+def record(loop: Loop) -> None:
     """Bring the agent's `env_setup` up to date."""
-    if not (run.config.env or run.config.wrappers) and (logged := of_preloaded_run(run.config)):
-        run.agent.env_setup = logged  # With no env of its own, it suits the env of its data.
+    if not (loop.config.env or loop.config.wrappers) and (logged := of_preloaded_run(loop.config)):
+        loop.agent.env_setup = logged  # With no env of its own, it suits the env of its data.
         return
-    written = as_written(run.config)
-    names = (*SETTINGS, *ATARI_SETTINGS) if run.player.is_atari else SETTINGS
-    run.agent.env_setup = OwnSetup(
+    written = as_written(loop.config)
+    names = (*SETTINGS, *ATARI_SETTINGS) if loop.player.is_atari else SETTINGS
+    loop.agent.env_setup = OwnSetup(
         settings={name: written[name] for name in names},
-        statistics=run.player.statistics.current(),
-        has_masks=bool(run.player.env.state_keys),
-        longest_episode=run.counters.longest_episode,
+        statistics=loop.player.statistics.current(),
+        has_masks=bool(loop.player.env.state_keys),
+        longest_episode=loop.counters.longest_episode,
     )
 
 
 def of_preloaded_run(config: Config) -> dict[str, Any]:
     """The setup in which the preloaded data was collected. Only a run's folder records it."""
-    has_model = config.preload and Path(config.preload, folder.MODEL).is_file()
+    has_model = config.preload and Path(config.preload, files.MODEL).is_file()
     return model_file.read(config.preload).env_setup if has_model else {}
 
 
-def match_preloaded_data(run: Run) -> None:
+def match_preloaded_data(loop: Loop) -> None:
     """Have the env normalise its observations as the preloaded ones were."""
-    config = run.config
+    config = loop.config
     if not (config.env or config.wrappers):
         return
     setup = of_preloaded_run(config)
     if "statistics" in setup:
         try:
-            run.player.statistics.adopt(setup["statistics"])
+            loop.player.statistics.adopt(setup["statistics"])
         except EnvError:
             raise RunError(
                 f"this env and that of {config.preload} do not have the same NormalizeObservation "
                 "wrappers, so the data does not look like the env. Give both the same wrappers."
             ) from None
-    elif any(table["of"] == "obs_rms" for table in run.player.statistics.current()):
+    elif any(table["of"] == "obs_rms" for table in loop.player.statistics.current()):
         raise RunError(
             f"{config.preload} has no statistics for this env's NormalizeObservation, so its "
             "observations are not scaled like the env's. Remove that wrapper, or preload the "
@@ -71,7 +70,7 @@ def match_preloaded_data(run: Run) -> None:
 
 def settings_of(agent: DQN) -> dict[str, Any]:
     """The settings with which an env suits the agent."""
-    recorded = agent.env_setup.get("settings", {})
+    recorded = upgraded(agent.env_setup.get("settings", {}))
     settings = {name: recorded[name] for name in (*SETTINGS, *ATARI_SETTINGS) if name in recorded}
     shape = agent.observation_space.shape or ()
     # An Atari game stacks its own frames. Any other env's stack follows from the shapes.
@@ -79,7 +78,7 @@ def settings_of(agent: DQN) -> dict[str, Any]:
     return {"frame_stack": depth, "mask_key": agent.config.mask_key} | settings
 
 
-def recipe_for(agent: DQN, config: Config, given: Any) -> Recipe:
+def factory_for(agent: DQN, config: Config, given: Any) -> EnvFactory:
     """An env with those of the agent's wrappers that it does not have already."""
     is_trusted = isinstance(agent.env_setup, OwnSetup)
 
@@ -94,4 +93,4 @@ def recipe_for(agent: DQN, config: Config, given: Any) -> Recipe:
             )
         return True
 
-    return Recipe(config, given, wants_wrapper=wants_wrapper)
+    return EnvFactory(config, given, wants_wrapper=wants_wrapper)

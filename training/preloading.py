@@ -1,23 +1,27 @@
 """Starting a run's memory with earlier experience: a saved memory, a run's, or a Minari dataset."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
+from gymnasium import spaces
 
+from ..agents import model_file
 from ..configs import Config
-from ..memory import Batch, ReplayMemory, inside
-from ..memory.datasets import load_minari
-from ..memory.episodes import episodes
-from ..memory.goals import INFO, pack_info, unpack_info
+from ..memory import Batch, ReplayMemory, datasets
+from ..memory.datasets import episodes, load_minari
+from ..memory.hindsight import INFO, pack_info, unpack_info
 from ..memory.nest import Nest, map_leaves, take
 from ..memory.sequences import STATE
-from ..wrappers.spaces import ActionReader, Reader
+from ..wrappers.spaces import ActionReader, SpaceReader
+from . import checkpoint, files
+from .checkpoint import file_of
 from .errors import RunError
-from .runs import checkpoint, folder
-from .runs.data import file_of
 
 HELD_OUT_EVERY = 10  # Episodes, in a run with no env.
 BYTES_AT_ONCE = 2**22  # Of observations, however long an episode is.
@@ -30,7 +34,7 @@ def preload(memory: ReplayMemory, env: Any, config: Config, held_out: bool = Fal
     """
     with naming_the_source(config):
         source, offered = open_source(config, env.state_keys)
-        chunk = 1 + BYTES_AT_ONCE // max(1, inside.observation_bytes(source) * config.frame_stack)
+        chunk = 1 + BYTES_AT_ONCE // max(1, source.observation_bytes * config.frame_stack)
         for number, parts in enumerate(episodes(source, chunk)):
             if held_out == (number % HELD_OUT_EVERY == 1 and not config.has_an_env):
                 stack = None
@@ -61,7 +65,7 @@ def naming_the_source(config: Config) -> Iterator[None]:
 def open_source(config: Config, state_keys: Sequence[str]) -> tuple[ReplayMemory, int]:
     """A memory with the source's newest transitions, and how many the source has in all."""
     if path := file_of(config.preload):
-        is_checkpoint = path.name == folder.CHECKPOINT
+        is_checkpoint = path.name == files.CHECKPOINT
         memory = checkpoint.read_memory(path) if is_checkpoint else ReplayMemory.load(path)
         return memory, len(memory)
     memory = load_minari(config.preload, ReplayMemory(config.capacity), state_keys=state_keys)
@@ -78,7 +82,7 @@ def _add(memory: ReplayMemory, env: Any, config: Config, steps: Batch, stack: Ne
     if missing := [key for key in env.state_keys if key not in steps.next_extras]:
         raise ValueError(f"it lacks the env's {missing[0]!r}")
     try:
-        read = Reader(env.single_observation_space, "obs", rows).read
+        read = SpaceReader(env.single_observation_space, "obs", rows).read
         obs = read(steps.obs)
         next_obs = read(steps.next_obs)
     except ValueError:
@@ -108,8 +112,88 @@ def _add(memory: ReplayMemory, env: Any, config: Config, steps: Batch, stack: Ne
 
 def _stacked(env: Any, depth: int, steps: Batch, stack: Nest) -> tuple[Nest, Nest]:
     """Make stacks from single frames, after `stack` or else padded with the first frame."""
-    read = Reader(env.env.single_observation_space, "obs", (len(steps),)).read
+    read = SpaceReader(env.env.single_observation_space, "obs", (len(steps),)).read
     stack = take(read(steps.obs), [0] * depth) if stack is None else stack
     frames = map_leaves(lambda a, b: np.concatenate([a, b]), stack, read(steps.next_obs))
     index = np.arange(len(steps) + 1)[:, None] + np.arange(depth)
     return take(frames, index[:-1]), take(frames, index[1:])
+
+
+ROWS_AT_ONCE = 256
+
+
+class Logged(gym.Env):
+    """It shows one logged state. It is reset, so that a run can be put together, and no more."""
+
+    def __init__(self, both_spaces: tuple[Any, Any], obs: Nest, info: dict[str, Any]) -> None:
+        self.observation_space, self.action_space = both_spaces
+        self._first = obs, info
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        """The first logged state."""
+        return self._first
+
+
+def stand_in(config: Config) -> Callable[[], Logged]:
+    """A run's folder and a Minari dataset record their spaces. A memory's follow from its rows."""
+    with naming_the_source(config):
+        memory, _ = open_source(config, state_keys=())
+        if not len(memory):
+            raise ValueError("it holds no transition")
+        if Path(config.preload, files.MODEL).is_file():
+            if config.frame_stack > 1 and files.read_config(Path(config.preload)).frame_stack > 1:
+                raise ValueError("its frames are stacked already, so leave frame_stack at 1")
+            model = model_file.read(config.preload)
+            found = model.observation_space, model.action_space
+        elif file_of(config.preload):
+            found = _spaces_of(memory)
+        else:
+            found = datasets.spaces_of(config.preload)
+    first = memory.transitions(0, 1)[0]
+    masks = {key: first.extras[key] for key in first.next_extras if key == config.mask_key}
+    return partial(Logged, found, first.obs, masks)
+
+
+def _spaces_of(memory: ReplayMemory) -> tuple[Any, Any]:
+    first = memory.transitions(0, 1)
+    if not _is_an_index(first.action):
+        raise RunError(
+            "without an env, a saved memory's actions must be single whole numbers. Name the env "
+            "with --env, which is then used only for its spaces and for validation."
+        )
+    actions = set()
+    states: set[int] = set()
+    for start in range(0, len(memory), ROWS_AT_ONCE):
+        rows = memory.transitions(start, start + ROWS_AT_ONCE, n_step=1)
+        actions.update(rows.action.tolist())
+        if _is_an_index(rows.obs):
+            states.update(rows.obs.tolist(), rows.next_obs.tolist())
+    return _discrete(states) if states else _box(take(first.obs, 0)), _discrete(actions)
+
+
+def _is_an_index(column: Nest) -> bool:
+    return isinstance(column, np.ndarray) and column.ndim == 1 and column.dtype.kind in "iu"
+
+
+def _discrete(values: set[int]) -> spaces.Discrete:
+    start = min(0, *values)
+    return spaces.Discrete(max(values) + 1 - start, start=start)
+
+
+def _box(value: Nest) -> spaces.Space:
+    if isinstance(value, dict):
+        return spaces.Dict([(key, _box(part)) for key, part in value.items()])
+    if isinstance(value, tuple):
+        return spaces.Tuple(map(_box, value))
+    if value.dtype.kind == "f":
+        return spaces.Box(-np.inf, np.inf, value.shape, value.dtype)
+    if value.dtype.kind == "b":
+        return spaces.Box(0, 1, value.shape, bool)
+    if value.dtype != np.uint8:
+        warnings.warn(
+            "A saved memory does not record its spaces, so the whole numbers in its observations "
+            "are read as amounts. If they are Discrete or MultiDiscrete, name the env with --env.",
+            stacklevel=1,
+        )
+    limits = np.iinfo(value.dtype)
+    return spaces.Box(limits.min, limits.max, value.shape, value.dtype)

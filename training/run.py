@@ -1,6 +1,5 @@
-"""A run: the pieces that the loop moves and that callbacks watch."""
+"""A run: a loop, the callbacks that watch it, and its folder."""
 
-import dataclasses
 import math
 import time
 from collections.abc import Callable, Mapping
@@ -10,31 +9,11 @@ from typing import Any
 import torch
 
 from ..agents import DQN, habits
-from ..configs import Config
-from ..memory import ReplayMemory
-from .envs.replaying import ReplayablePlayer
+from ..memory.atomic import FolderLock
+from . import env_setup
 from .errors import RunError
-from .runs.folder import still_owned
-from .runs.metrics import as_metric, require_free_names
-
-
-@dataclasses.dataclass
-class Counters:
-    """How far a run has come."""
-
-    step: int = 0
-    updates: int = 0
-    target_updates: int = 0
-    loss_sum: Any = 0.0  # Since the last log line. On a GPU it stays there until it is read.
-    loss_count: int = 0
-    longest_episode: int = 0
-
-    def count_updates(self, updates: int, mean_loss: torch.Tensor) -> None:
-        """Add a burst of updates."""
-        self.updates += updates
-        loss = mean_loss.item() if mean_loss.is_cpu else mean_loss
-        self.loss_sum = self.loss_sum + loss * updates
-        self.loss_count += updates
+from .files import as_metric, require_free_names, still_owned
+from .loop import Loop
 
 
 class Run:
@@ -57,36 +36,47 @@ class Run:
     """
 
     def __init__(
-        self, config: Config, agent: DQN, memory: ReplayMemory, player: ReplayablePlayer
+        self,
+        loop: Loop,
+        hooks: dict[str, list[Callable[..., None]]],
+        callbacks: dict[str, Any],
+        folder: Path,
+        lock: FolderLock,
+        began: float,
     ) -> None:
-        self.config = config
-        self._agent = agent
-        self.memory = memory
-        self.folder = Path(config.out)
+        self.loop = loop
+        self.config = loop.config
+        self.memory = loop.memory
+        self.player = loop.player
+        self.counters = loop.counters
+        self.folder = folder
         self.summary: dict[str, Any] | None = None
-        self.player = player
-        self.counters = Counters()
-        self.source: Any = None  # These two need the run, so they are made next.
-        self.loop: Any = None
-        self.callbacks: list[Any] = []
-        self.hooks: dict[str, list[Callable[..., None]]] = {}  # The methods that listen to each.
         self.stopped_by: str | None = None
         self.callback_error: BaseException | None = None
-        self.check_for_stop: Callable[[], None] = lambda: None  # For a loop that has to wait.
-        self.clock_zero = time.monotonic()
-        self.lock: Any = None
+        self.clock_zero = began
+        self._hooks = hooks
+        self._lock = lock
+        # All that has a `state_dict`, under its key in a checkpoint, in the order of restoring.
+        # The envs come after the callbacks, which may own something that they use.
+        self.pieces: dict[str, Any] = {
+            "agent": loop.agent,
+            "sampler": loop.sampler,
+            "explorer": loop.explorer,
+            "loop": loop,
+            **callbacks,
+            "player": loop.player,
+        }
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name not in ("config", "callbacks"):
+        if name != "config":
             habits.refuse_setting("run", name)
         super().__setattr__(name, value)
 
     @property
     def agent(self) -> DQN:
         """The `DQN` that is being trained. With `overlap`, this waits for any update under way."""
-        if self.loop:
-            self.loop.wait()
-        return self._agent
+        self.loop.wait()
+        return self.loop.agent
 
     @property
     def step(self) -> int:
@@ -107,13 +97,30 @@ class Run:
         """End the run after this step. It is saved and scored like any finished run."""
         self.stopped_by = self.stopped_by or "callback"
 
-    # The rest is for the loop and the built-in callbacks.
+    # The rest is for `train` and the built-in callbacks.
+
+    def train(self) -> None:
+        """Take steps until the run has had all of them, or something stops it."""
+        self.record_env_setup()
+        with self.loop.running():
+            self.notify("on_start")
+            while not self.is_over:
+                for episode in self.loop.take_step():
+                    self.notify("on_episode", episode)
+                self.notify("on_step")
+            self.loop.finish(may_learn=self.callback_error is None)
 
     @property
     def is_over(self) -> bool:
         """Whether the loop should end."""
-        is_stopped = self.stopped_by is not None or self.callback_error is not None
-        return is_stopped or self.counters.step >= self.config.steps
+        if self.stopped_by or self.callback_error is not None or self.loop.error is not None:
+            return True
+        return self.counters.step >= self.config.steps
+
+    def record_env_setup(self) -> None:
+        """Tell the agent how its env is prepared now, so that it can be saved or scored."""
+        self.loop.wait()
+        env_setup.record(self.loop)
 
     @property
     def seconds(self) -> float:
@@ -122,11 +129,11 @@ class Run:
 
     def own_folder(self) -> Path:
         """Return the folder to write in, unless another has taken its place."""
-        return still_owned(self.lock)
+        return still_owned(self._lock)
 
     def notify(self, hook: str, *arguments: Any) -> None:
         """Call a hook of every callback, in order."""
-        for method in self.hooks[hook]:
+        for method in self._hooks[hook]:
             method(self, *arguments)
 
     def record(self, values: dict[str, Any]) -> None:

@@ -1,6 +1,8 @@
-"""Values that follow the step count, and nothing else, so that a resumed run continues them."""
+"""What follows from the seed and the step alone, so that a resumed run continues it."""
 
 import math
+
+import numpy as np
 
 from ..configs.schema import Config, ScheduleConfig
 
@@ -81,3 +83,17 @@ def updates_due(config: ScheduleConfig, before: int, after: int) -> int:
 def times_due(period: int, before: int, after: int) -> int:
     """How many multiples of `period` were passed, however many envs stepped at once."""
     return after // period - before // period if period and after > before else 0
+
+
+ENVS, MEMORY, AGENT, VALIDATION, EVALUATION, CALLBACKS, ACTING, DEMONSTRATIONS = range(8)
+AUGMENTATION, RESETS, ACTORS, BASELINE, PLAY_OFF = range(8, 13)
+
+
+def generator(config: Config, *stream: int) -> np.random.Generator:
+    """A new generator, at the start of a stream."""
+    return np.random.default_rng(np.random.SeedSequence(config.seed, spawn_key=stream))
+
+
+def seed_of(config: Config, *stream: int) -> int:
+    """A seed for a part that makes its own generator."""
+    return int(generator(config, *stream).integers(2**63))

@@ -16,12 +16,12 @@ import platformdirs
 from ..configs import Config
 from ..configs.files import as_written
 from ..configs.privacy import HARMLESS_WRAPPERS
-from . import importing
+from . import user_code
 from .envs.finding import is_atari
 from .errors import RunError
 
 # A Ray cluster sends back pickles, so to join one is to run its code.
-CODE = ("env", "eval_env", "wrappers", "network", "rule", "callbacks", "ray_address")
+CODE = ("env", "eval_env", "wrappers", "network", "rule", "explorer", "callbacks", "ray_address")
 
 
 def remember(config: Config) -> None:
@@ -54,14 +54,14 @@ def _code_in(config: Config, keys: Iterable[str]) -> Iterator[tuple[str, Path]]:
     values = as_written(config)
     for key in keys:
         for entry in values[key] if isinstance(values[key], list) else [values[key]]:
-            name = importing.name_in(entry)
+            name = user_code.name_in(entry)
             if not _runs_code(key, name, config):
                 continue
             arguments: Any = entry
             if "env" in key:
                 arguments = values["env_kwargs"], values["eval_env_kwargs"]
             # Another folder's module may have the name of one of the user's own.
-            file = importing.users_file(name)
+            file = user_code.users_file(name)
             identity = json.dumps([key, name, arguments, str(file)], sort_keys=True)
             place = f", in {str(file)!r}" if file and str(file) not in name else ""
             mark = marks / hashlib.sha256(identity.encode()).hexdigest()
@@ -74,4 +74,4 @@ def _runs_code(key: str, name: str, config: Config) -> bool:
     if key == "wrappers" and name in HARMLESS_WRAPPERS:
         return False
     is_game = "env" in key and name.startswith("ale_py:") and is_atari(name)
-    return ":" in name and not (is_game or name.startswith(importing.NAMELESS))
+    return ":" in name and not (is_game or name.startswith(user_code.NAMELESS))

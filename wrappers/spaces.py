@@ -36,7 +36,7 @@ def bounds(space: Any) -> tuple[Any, Any]:
     return space.start, space.start + (sizes - 1)
 
 
-class Reader:
+class SpaceReader:
     """Makes a private copy of a value, as arrays with the shapes and dtypes of its space."""
 
     def __init__(self, space: Space, name: str, batch: tuple[int, ...] = ()) -> None:
@@ -63,7 +63,7 @@ class Reader:
         return read
 
 
-class ActionReader(Reader):
+class ActionReader(SpaceReader):
     """Also refuses NaN, and discrete actions out of range: they hang some envs."""
 
     def _leaf_reader(self, space: Any, name: str) -> Callable[[Any], Any]:

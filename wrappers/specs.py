@@ -15,7 +15,7 @@ from gymnasium.wrappers import FrameStackObservation, vector
 from gymnasium.wrappers.utils import create_zero_array
 
 from ..memory.nest import leaves, map_leaves
-from .stacker import Stacker
+from .base import Stacker
 
 # The vector wrappers that change no observation, action or reward.
 WATCHERS = (

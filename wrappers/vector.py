@@ -1,22 +1,32 @@
 """The capture wrapper for a vector env, in any autoreset mode."""
 
+import contextlib
+import copy
 from functools import partial
 from itertools import compress
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
 from gymnasium.vector.utils import batch_space
 
-from ..memory import ReplayMemory, inside
+from ..memory import ReplayMemory
 from ..memory.nest import Nest, leaves, map_leaves, take
 from . import specs
-from .base import NEEDS_A_RESET, BaseCapture
-from .quirks import Quirks
-from .recording import Info, Recording, Step, merge_info, snapshot
-from .spaces import ActionReader, Reader
-from .stacker import Stacker, for_caller, where
+from .base import (
+    NEEDS_A_RESET,
+    BaseCapture,
+    Info,
+    Recording,
+    Stacker,
+    Step,
+    for_caller,
+    merge_info,
+    snapshot,
+    where,
+)
+from .spaces import ActionReader, SpaceReader
 
 
 class VectorCapture(BaseCapture, VectorWrapper):
@@ -32,8 +42,8 @@ class VectorCapture(BaseCapture, VectorWrapper):
         self._quirks = Quirks(env, what)
         space = env.single_observation_space
         n = env.num_envs
-        self._frames = Reader(space, "obs", (n,))
-        self._final_frame = Reader(space, "final_obs")
+        self._frames = SpaceReader(space, "obs", (n,))
+        self._final_frame = SpaceReader(space, "final_obs")
         self._actions = ActionReader(env.single_action_space, "action", (n,))
         self._stacker = Stacker(space, depth, padding, axis=1)
         if depth:
@@ -65,11 +75,11 @@ class VectorCapture(BaseCapture, VectorWrapper):
 
     def open_episodes(self) -> list[int]:
         """The key of each env's newest transition, for `reopen_episode`."""
-        return [inside.last_key(self.memory, stream) for stream in self._streams]
+        return [self.memory.last_key(stream) for stream in self._streams]
 
     def reopen_episode(self, env: int, key: int) -> None:
         """Link the next step of `env` to a transition from before the memory was saved."""
-        inside.reopen(self.memory, self._streams[env], key)
+        self.memory.reopen_episode(self._streams[env], key)
 
     def reset(self, *, seed: Any = None, options: Any = None) -> tuple[Any, Info]:
         """Reset all envs, or those of `options["reset_mask"]`, and start their new episodes."""
@@ -115,7 +125,7 @@ class VectorCapture(BaseCapture, VectorWrapper):
         return started if others is None else where(rows, started, others)
 
     def _cut(self, rows: np.ndarray) -> None:
-        inside.end_episodes(self.memory, list(compress(self._streams, rows.tolist())))
+        self.memory.end_episodes(list(compress(self._streams, rows.tolist())))
 
     def _shown(self, obs: Any) -> Any:
         return for_caller(self._obs) if self._stacker.depth or self._frames.converted else obs
@@ -234,3 +244,91 @@ class VectorCapture(BaseCapture, VectorWrapper):
         """Close the envs. The memory keeps its rows."""
         self._end_episodes()
         super().close(**kwargs)
+
+
+class Quirks:
+    """What is known of one vector env's kind, and the checks that it needs."""
+
+    def __init__(self, env: VectorEnv, what: Recording) -> None:
+        self._env: Any = env.unwrapped
+        # Every AtariVectorEnv writes its mode into one shared dict, so metadata comes second.
+        mode = getattr(self._env, "autoreset_mode", None)
+        self.mode = AutoresetMode(mode or env.metadata.get("autoreset_mode", "NextStep"))
+        self.is_ale = any(c.__name__ == "AtariVectorEnv" for c in type(self._env).__mro__)
+        self.obeys_masks = self.is_ale or isinstance(self._env, SyncVectorEnv | AsyncVectorEnv)
+        self._frame_numbers = self._terminated = np.zeros(env.num_envs, bool)
+        self._copies_obs = False
+        self._needs_dict_info = (
+            self.is_ale or what.has_columns or self.mode == AutoresetMode.SAME_STEP
+        )
+        if self.is_ale and getattr(self._env, "batch_size", 0) != env.num_envs:
+            raise ValueError(
+                "an AtariVectorEnv with batch_size below num_envs passes resets off as steps. "
+                "Leave batch_size out."
+            )
+        if self.is_ale and self.mode == AutoresetMode.SAME_STEP and what.has_columns:
+            raise ValueError(
+                "AtariVectorEnv drops the info of an episode's last step under same-step "
+                "autoreset. Use next-step autoreset with info_keys and state_keys."
+            )
+
+    def before_reset(self, ended: np.ndarray, mask: np.ndarray) -> None:
+        """Refuse a reset of the envs in `mask` that the vector env would repeat."""
+        unshared = isinstance(self._env, AsyncVectorEnv) and not self._env.shared_memory
+        if unshared and self.mode == AutoresetMode.NEXT_STEP and (ended & mask).any():
+            raise RuntimeError(
+                "with shared_memory=False, AsyncVectorEnv would reset an ended env again on its "
+                "next step, unannounced. Step once before this reset, or use shared memory."
+            )
+        self._terminated = self._terminated & ~mask
+
+    def after_reset(self, info: Any) -> None:
+        """Refuse an `info` that is a list, where entries must be read from it."""
+        if self._needs_dict_info and not isinstance(info, dict):
+            raise TypeError(
+                f"the vector env gives its info as a {type(info).__name__}, as DictInfoToList "
+                "does, and capture must read entries from it. Put that wrapper outside: "
+                "DictInfoToList(capture(env, memory))."
+            )
+
+    def after_step(self, terminated: np.ndarray, info: Info) -> None:
+        """`life_loss_info` cannot be read back. Its sign is an ending that restarts no game."""
+        if not self.is_ale:
+            return
+        flagged = terminated if self.mode == AutoresetMode.SAME_STEP else self._terminated
+        numbers = info["episode_frame_number"]
+        if flagged.any() and (flagged & (numbers > self._frame_numbers)).any():
+            raise RuntimeError(
+                "AtariVectorEnv(life_loss_info=True) reports endings that reset nothing. Turn it "
+                "off, and use relive.wrappers.atari(life_loss_terminal=True)."
+            )
+        self._frame_numbers = numbers.copy()
+        self._terminated = terminated.copy()
+
+    def check_final_obs(self, final: Nest, first: Nest) -> None:
+        """An env that reuses its array overwrites the final observation with the next first one."""
+        if self._copies_obs or not hasattr(self._env, "env_fns"):
+            return
+        pairs = zip(leaves(final), leaves(first), strict=True)
+        if any(np.array_equal(a, b) for a, b in pairs):
+            if self._reset_overwrites_a_step():
+                raise RuntimeError(
+                    "the env reuses its observation array, so same-step autoreset has overwritten "
+                    "the final observation. Return a copy from step and reset."
+                )
+            self._copies_obs = True
+
+    def _reset_overwrites_a_step(self) -> bool:
+        """Tried on another copy of the env. One that cannot be tried is trusted."""
+        with contextlib.suppress(Exception):
+            env = self._env.env_fns[0]()
+            if any(env.unwrapped is live.unwrapped for live in getattr(self._env, "envs", ())):
+                env = copy.deepcopy(env)
+            with env:
+                env.reset(seed=0)
+                env.action_space.seed(0)
+                obs = env.step(env.action_space.sample())[0]
+                before = [np.asarray(leaf).tobytes() for leaf in leaves(obs)]
+                env.reset(seed=1)
+                return before != [np.asarray(leaf).tobytes() for leaf in leaves(obs)]
+        return False

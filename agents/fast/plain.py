@@ -11,7 +11,7 @@ from ..devices import on_device
 from ..inputs import Transitions
 
 
-class Path:
+class TorchPath:
     """Runs the agent's own torch code. `agent` is always the DQN that holds the path."""
 
     def __init__(self, reason: str = "") -> None:

@@ -10,8 +10,7 @@ from torch import Tensor, nn
 
 from ...configs import AgentConfig
 from ...memory.nest import Nest, leaves, map_leaves
-from .images import SMALLEST_PICTURE, Image, holds_pixels, image_axes
-from .impala import Impala
+from .images import SMALLEST_PICTURE, Image, Impala, holds_pixels, image_axes
 
 READABLE = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 

@@ -1,7 +1,6 @@
 """The Q-network: an encoder, dense layers, and outputs for each action."""
 
 import dataclasses
-import math
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import pairwise
@@ -16,11 +15,10 @@ from ...configs import AgentConfig
 from ...configs.values import LARGEST
 from ...memory import checks
 from ...memory.nest import Nest
-from .dense import Dense, Noise
 from .encoders import Custom, example_batch, make_encoder
-from .impala import Impala, estimate_spectral_norms
-from .implicit import QuantileEmbedding, even_levels
-from .recurrent import Core
+from .heads import Head
+from .images import Impala, estimate_spectral_norms
+from .layers import Core, Dense, Noise, QuantileEmbedding, even_levels
 
 # A weight takes four bytes in each network, in the gradient and in the optimizer's two averages.
 BYTES_PER_WEIGHT = 20
@@ -42,19 +40,20 @@ class QNetwork(nn.Module):
             raise ValueError(f"impala_width needs an image and no network of your own, not {space}")
         self._config = config
         is_implicit = config.distribution == "implicit"  # It has one output, run once an atom.
-        self._per_action = () if config.distribution == "none" or is_implicit else (config.atoms,)
-        per_action = math.prod(self._per_action)
+        self.head = Head(
+            actions, 0 if config.distribution == "none" or is_implicit else config.atoms
+        )
         widths = (_feature_count(self.encoder, space), *config.hidden)
-        _require_room((*widths, actions * per_action), config)
+        _require_room((*widths, self.head.size), config)
         split = max(0, len(widths) - 2)  # Each dueling stream has a last hidden layer of its own.
         # A recurrent state is stored and used again, so no noise may come before it.
         plain = dataclasses.replace(config, noisy=False) if config.recurrent else config
         self.trunk = _layers(widths[: split + 1], plain)
         self.core = Core(widths[split], config.recurrent_units) if config.recurrent else None
-        head = (config.recurrent_units if config.recurrent else widths[split], *widths[split + 1 :])
-        self.embedding = QuantileEmbedding(head[0]) if is_implicit else None
-        self.advantage = _layers(head, config, actions * per_action)
-        self.value = _layers(head, config, per_action) if config.dueling else None
+        top = (config.recurrent_units if config.recurrent else widths[split], *widths[split + 1 :])
+        self.embedding = QuantileEmbedding(top[0]) if is_implicit else None
+        self.advantage = _layers(top, config, self.head.size)
+        self.value = _layers(top, config, self.head.streams[-1]) if config.dueling else None
         is_categorical = config.distribution == "categorical"
         is_fitted = is_categorical and LARGEST in (-config.value_min, config.value_max)
         self.register_buffer("atoms", _atoms(config) if is_categorical else None, is_fitted)
@@ -75,13 +74,13 @@ class QNetwork(nn.Module):
         if self.core is not None:
             raise ValueError("a recurrent network needs its state. Call its step(obs, state).")
         draws = self.split_noise(noise)
-        return self.head(self.features(obs, draws), draws, levels)
+        return self.outputs_from(self.features(obs, draws), draws, levels)
 
     def step(self, obs: Nest, state: Tensor, noise: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """For a recurrent network: its outputs, and its next state."""
         assert self.core is not None
         state = self.core.step(self.features(obs), state)
-        return self.head(state, self.split_noise(noise)), state
+        return self.outputs_from(state, self.split_noise(noise)), state
 
     def split_noise(self, noise: Tensor | None) -> Noise:
         """The noise of one pass, as the layers take it in turn."""
@@ -95,7 +94,7 @@ class QNetwork(nn.Module):
             x.register_hook(lambda gradient: gradient * scale)
         return _through(self.trunk, x, draws)
 
-    def head(self, x: Tensor, draws: Noise = None, levels: Tensor | None = None) -> Tensor:
+    def outputs_from(self, x: Tensor, draws: Noise = None, levels: Tensor | None = None) -> Tensor:
         """The last hidden layer, and the outputs."""
         if self.embedding is None:
             return self._streams(x, draws)
@@ -104,14 +103,8 @@ class QNetwork(nn.Module):
         return self._streams(x.flatten(0, 1), draws).unflatten(0, (-1, x.shape[1])).mT
 
     def _streams(self, x: Tensor, draws: Noise) -> Tensor:
-        advantage = self._by_action(_through(self.advantage, x, draws))
-        if self.value is None:
-            return advantage
-        value = self._by_action(_through(self.value, x, draws))
-        return advantage + (value - advantage.mean(dim=1, keepdim=True))  # Wang et al. 2016.
-
-    def _by_action(self, outputs: Tensor) -> Tensor:
-        return outputs.unflatten(1, (-1, *self._per_action)) if self._per_action else outputs
+        advantage = _through(self.advantage, x, draws)
+        return self.head.outputs(advantage, self.value and _through(self.value, x, draws))  # type: ignore[arg-type]
 
     def values(self, outputs: Tensor) -> Tensor:
         """The Q-values, of shape (rows, actions): for a distribution, its mean."""

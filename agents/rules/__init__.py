@@ -2,12 +2,11 @@
 
 from ...configs import AgentConfig
 from .base import Rule
-from .categorical import Categorical
-from .cloning import Cloning
-from .conservative import Conservative
+from .bootstrap import TDRule
+from .distributional import Categorical, Quantile
 from .mean import Mean
 from .munchausen import Munchausen
-from .quantile import Quantile
+from .offline import Cloning, Conservative
 
 __all__ = ["Rule"]
 
@@ -23,7 +22,7 @@ def built_in_rule(config: AgentConfig) -> Rule:
     return Conservative(rule, config.conservative) if config.conservative else rule
 
 
-def _rule_for_the_head(config: AgentConfig, double: bool) -> Rule:
+def _rule_for_the_head(config: AgentConfig, double: bool) -> TDRule:
     if config.distribution == "categorical":
         return Categorical(double)
     if config.distribution in ("quantile", "implicit"):

@@ -2,11 +2,13 @@
 
 import copy
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...memory.nest import Nest
+from ...memory.nest import Nest, take
+from ..inputs import SequenceHistory, Transitions
 from ..networks import QNetwork
 
 # Takes some work to another thread, and returns a function that waits for its result.
@@ -20,6 +22,7 @@ class QFunction:
 
     Attributes:
         network: The torch module itself.
+        head: It has `value_of(outputs, action)` and `greedy(values, legal)`.
         levels: Those at which an implicit head gives its quantiles, of shape (rows, atoms).
     """
 
@@ -32,6 +35,8 @@ class QFunction:
         learns: bool = False,
     ) -> None:
         self.network = network
+        self.head = network.head
+        self.has_atoms = network.atoms is not None
         self.levels = levels
         self._noise = noise
         self._learning_noise = learning_noise
@@ -52,19 +57,7 @@ class QFunction:
             return self._forward(obs, self._noise)
 
     def _forward(self, obs: Nest, noise: Tensor | None) -> Tensor:
-        if self.levels is None:  # A network of the user's may take no levels.
-            return self.network(obs, noise)
         return self.network(obs, noise, self.levels)
-
-    def keep(self, obs: Nest) -> Tensor:
-        """`outputs(obs)`, which later calls with the same `obs` get without another pass."""
-        outputs = self.outputs(obs)
-        self.answer(obs, outputs)
-        return outputs
-
-    def answer(self, obs: Nest, outputs: Tensor) -> None:
-        """Let later calls with the same `obs` get these outputs."""
-        self._ahead = obs, lambda: outputs
 
     def look_ahead(self, obs: Nest, hand_out: HandOut) -> None:
         """Let another thread start on `outputs(obs)`."""
@@ -81,3 +74,57 @@ class QFunction:
         if self.network.atoms is None:
             raise ValueError('this rule needs a head with atoms. Set distribution = "categorical".')
         return self.network.atoms
+
+
+class Unrolled(QFunction):
+    """Answers for `batch.obs` and `batch.next_obs`, whose histories it knows.
+
+    The batch has a row for each learned step of each sequence. One pass over the sequences gives
+    the state at all of them, so each later call runs only the layers after the GRU.
+    """
+
+    def __init__(self, batch: Transitions, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self._batch = batch
+        self._states: Tensor | None = None
+        self._wants_gradient = self._learns and torch.is_grad_enabled()
+
+    def _forward(self, obs: Nest, noise: Tensor | None) -> Tensor:
+        history: Any = self._batch.history
+        if obs is not self._batch.obs and obs is not self._batch.next_obs:
+            raise ValueError(
+                "a recurrent agent's values depend on all that it saw before, so a rule can ask "
+                "only for those of batch.obs and batch.next_obs, unchanged"
+            )
+        if self._states is None:
+            with torch.set_grad_enabled(self._wants_gradient):
+                self._states = unroll(self.network, history)
+        steps = history.step if obs is self._batch.obs else history.next_step
+        states = self._states[history.sequence, steps]
+        return self.network.outputs_from(states, self.network.split_noise(noise), self.levels)
+
+
+def unroll(network: QNetwork, history: SequenceHistory) -> Tensor:
+    """The state after each step that follows the burn-in, of shape (sequences, steps, units)."""
+    with torch.no_grad():
+        warming = _states(network, history.burn_in, history.burn_in_mask, history.state)
+        # Place 0 is the stored state, for a sequence that starts its episode.
+        states = torch.cat([history.state[:, None], warming], dim=1)
+        state = states[torch.arange(len(states)), history.burn_in_mask.sum(dim=1)]
+    return _states(network, history.obs, history.mask, state)
+
+
+def _states(network: Any, obs: Nest, mask: Tensor, state: Tensor) -> Tensor:
+    if not mask.shape[1]:
+        return state[:, None][:, :0]
+    features = network.features(take(obs, mask))
+    padded = features.new_zeros(*mask.shape, features.shape[1])
+    padded[mask] = features
+    return network.core.unroll(padded, state)
+
+
+def q_function_for(batch: Transitions, *arguments: Any, **options: Any) -> QFunction:
+    """The kind of `QFunction` that suits the batch."""
+    if batch.history is None:
+        return QFunction(*arguments, **options)
+    return Unrolled(batch, *arguments, **options)

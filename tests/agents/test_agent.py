@@ -13,8 +13,7 @@ from helpers import filled
 from naive import stacked
 
 from relive.agents import DQN
-from relive.agents.fast import packing
-from relive.agents.inside import describe_path
+from relive.agents.fast import cuda
 from relive.agents.networks.images import image_axes
 from relive.configs import AgentConfig, load
 from relive.memory import ReplayMemory
@@ -185,7 +184,7 @@ def test_the_fused_burst_makes_the_same_updates_as_torch(settings, space, size):
         DQN(space, THREE, AgentConfig(fused=f, **settings), seed=0) for f in (True, False)
     )
     fused = copy.deepcopy(fused)
-    assert "compiled update" in describe_path(fused) and "fused is off" in describe_path(plain)
+    assert "compiled update" in fused.learning_path and "fused is off" in plain.learning_path
     for _ in range(4):
         batch = memory.sample(3 * size)
         batch.next_extras["action_mask"] = np.random.default_rng(0).integers(2, size=(3 * size, 3))
@@ -215,7 +214,7 @@ def test_arrays_come_out_of_a_packet_as_they_went_in():
     odd = np.arange(12.0).reshape(3, 4)[::-1].T
     arrays = ({"a": odd, "b": None, "c": odd > 5}, (np.ones((2, 0), np.int16), np.arange(3)))
     wanted = map_leaves(lambda array: torch.tensor(array.copy()), arrays)
-    torch.testing.assert_close(packing.unpack(packing.pack(arrays, pinned=False), arrays), wanted)
+    torch.testing.assert_close(cuda.unpack(cuda.pack(arrays, pinned=False), arrays), wanted)
 
 
 IMAGES = [(4, 84, 84), (50, 70, 3), (40, 40), (2, 48, 48, 3), (10, 10, 7), (210, 160, 3), (3, 3, 2)]
@@ -346,7 +345,7 @@ def test_a_frozen_layer_stays_as_it_is(space):
     next(agent.online.parameters()).requires_grad_(False)
     agent.learn(filled(Drift(space, 9), 20).sample(9))
     same = map(torch.equal, agent.online.parameters(), agent.target.parameters())
-    assert "frozen" in describe_path(agent) and list(same) == [True] + [False] * (
+    assert "frozen" in agent.learning_path and list(same) == [True] + [False] * (
         len(agent.online.tensors) - 1
     )
 

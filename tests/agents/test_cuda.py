@@ -10,10 +10,10 @@ from gymnasium import spaces
 from helpers import EVERYTHING, QUICK, assert_same_run, filled, in_legs, with_dropout
 
 from relive.agents import DQN
-from relive.agents.fast import graphs
+from relive.agents.fast import cuda
 from relive.configs import AgentConfig
 from relive.training import train
-from relive.training.process import torch_settings
+from relive.training.system import torch_settings
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 THREE, PIXELS = spaces.Discrete(3), spaces.Box(0, 255, (4, 84, 84), np.uint8)
@@ -36,14 +36,12 @@ def lessons(space, settings, device):
     agent, seen = DQN(space, THREE, config, seed=0, device=device), []
     memory = filled(Drift(space, 9), 40, prioritized=True)
     with torch_settings(1, seed=0):
-        for updates in [1, 2] * (graphs.WARM_UP_CALLS + 3):
+        for updates in [1, 2] * (cuda.WARM_UP_CALLS + 3):
             batch = memory.sample(8)
             seen += [agent.learn(batch, updates), agent.loss, torch.tensor(agent.values(batch.obs))]
             memory.update_priorities(batch.key, batch.reward)
             agent.update_target()
-    assert (
-        len(getattr(agent._path, "_recordings", ())) == 3 * (device == "cuda") * config.cuda_graph
-    )
+    assert len(getattr(agent.path, "_recordings", ())) == 3 * (device == "cuda") * config.cuda_graph
     return [tensor.detach().cpu() for tensor in (*seen, *agent.online.parameters())]
 
 
@@ -78,7 +76,7 @@ def test_batches_that_queue_behind_a_busy_gpu_stay_whole(path):
 
 
 def test_graphs_follow_the_shape_the_mode_and_a_copy(monkeypatch):
-    monkeypatch.setattr(graphs, "MOST_GRAPHS", 2)
+    monkeypatch.setattr(cuda, "MOST_GRAPHS", 2)
     agent = DQN(PIXELS, THREE, AgentConfig(**GRAPHED), seed=0, device="cuda")
     obs = np.ones((3, 4, 84, 84), np.uint8)
     with torch.inference_mode():
@@ -88,7 +86,7 @@ def test_graphs_follow_the_shape_the_mode_and_a_copy(monkeypatch):
     for rows in (1, 2, 3):
         np.testing.assert_array_equal(agent.values(obs[:rows]), wanted[rows - 1])
         assert np.isnan(other.values(obs[:rows])).all()
-    assert len(agent._path._recordings) == 2
+    assert len(agent.path._recordings) == 2
 
 
 def test_graphs_follow_weights_that_are_frozen_or_moved():

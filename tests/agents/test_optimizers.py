@@ -3,8 +3,7 @@ import math
 import pytest
 import torch
 
-from relive.agents.muon import orthogonalized
-from relive.agents.optimizers import Optimizer
+from relive.agents.optimizers import Optimizer, orthogonalized
 from relive.configs import AgentConfig
 
 

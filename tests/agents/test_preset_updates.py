@@ -11,9 +11,8 @@ from helpers import filled
 from torch.nn import functional as F
 
 from relive.agents import DQN
-from relive.agents.inside import describe_path
 from relive.configs import load
-from relive.training.assembling import new_memory
+from relive.training.pieces import new_memory
 from relive.wrappers import atari
 
 ATOMS = torch.linspace(-10, 10, 51)
@@ -79,7 +78,7 @@ def test_the_der_preset_makes_the_updates_of_the_plain_algorithm():
     online = {k: w.clone().requires_grad_() for k, w in agent.online.state_dict().items()}
     target, adam = copy.deepcopy(online), torch.optim.Adam(online.values(), 1e-4, eps=1.5e-4)
     for _ in range(6):
-        batch, rng = memory.sample(32), copy.deepcopy(agent._rng)
+        batch, rng = memory.sample(32), copy.deepcopy(agent.rng)
         for_target, for_now = (agent.online.draw_noise(rng) for _ in range(2))
         obs, actions = (np.stack([steps[key][i] for key in batch.key]) for i in (0, 1))
         windows = [plain_window(steps, key) for key in batch.key]
@@ -125,5 +124,5 @@ def test_the_minatar_preset_makes_the_updates_of_torchs_own_classes():
             nn.functional.smooth_l1_loss(now, wanted).backward()
             optimizer.step()
             agent.learn(batch)
-    assert "compiled update" in describe_path(agent)
+    assert "compiled update" in agent.learning_path
     torch.testing.assert_close(agent.online.tensors, list(online.parameters()), atol=1e-5, rtol=0)

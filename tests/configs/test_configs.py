@@ -7,7 +7,7 @@ import pytest
 from relive.configs import Config, ConfigError, load
 from relive.configs.files import PRESETS, to_toml
 from relive.configs.listing import in_full
-from relive.training.runs.settings import for_new_run
+from relive.training.settings import for_new_run
 
 
 def loaded(text, encoding="utf-8"):
@@ -15,7 +15,7 @@ def loaded(text, encoding="utf-8"):
     return load("mine.toml")
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_files_as_people_save_them(encoding):
     config = loaded("steps = 1e5\r\ncapacity = 100_000\r\ngamma = 1\r\n", encoding)
     assert [repr(x) for x in (config.steps, config.capacity, config.gamma)] == [
@@ -95,3 +95,16 @@ def test_the_traps_in_published_settings():
 
 def test_only_pong_fast_stops_early():
     assert [name for name in PRESETS if load(name).stop_early] == ["pong-fast"]
+
+
+def test_utf_16_is_named_as_the_cause():
+    with pytest.raises(ConfigError, match="may be UTF-16.*Save it as UTF-8"):
+        loaded("steps = 5", "utf-16")
+
+
+@pytest.mark.parametrize(
+    ("stored", "limit"), [("10_000, false", 0), ("10_000, true", 10_000), ("4_500, false", 4_500)]
+)
+def test_a_stored_limit_on_evaluation_keeps_its_meaning(stored, limit):
+    text = "eval_max_steps = {}\neval_always_cut = {}".format(*stored.split(", "))
+    assert loaded(text, "utf-8").eval_max_steps == limit

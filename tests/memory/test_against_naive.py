@@ -14,7 +14,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from naive import Naive, as_bytes, assert_same, at, stacked
 
-from relive.memory import Prioritized, ReplayMemory, compact, packing, shelf
+from relive.memory import Prioritized, ReplayMemory, compact, directory, segments
 from relive.wrappers import capture
 
 LEAVES = st.sampled_from([
@@ -44,10 +44,10 @@ seeded = settings(
 def small_segments(monkeypatch):
     """Even these short runs then pack rows, train dictionaries and delete files."""
     monkeypatch.setattr(compact, "SEGMENT_ROWS", 7)
-    monkeypatch.setattr(packing, "SMALLEST_DICTIONARY", 300)
-    monkeypatch.setattr(packing, "FEWEST_SAMPLES", 6)
-    monkeypatch.setattr(packing, "MOST_IN_A_GROUP", 2)
-    monkeypatch.setattr(shelf, "SMALLEST_FILE", 100)
+    monkeypatch.setattr(segments, "SMALLEST_DICTIONARY", 300)
+    monkeypatch.setattr(segments, "FEWEST_SAMPLES", 6)
+    monkeypatch.setattr(segments, "MOST_IN_A_GROUP", 2)
+    monkeypatch.setattr(directory, "SMALLEST_FILE", 100)
     monkeypatch.setattr("os.fsync", lambda descriptor: None)
 
 
@@ -270,10 +270,7 @@ def test_steps_added_by_hand(options, space, depth, padding, action, seed):
         meddle(memory, naive, rng, late)
         for each in hands:  # A stream whose last step is forgotten starts its stacks afresh.
             cleared = (
-                before
-                and not naive.rows
-                and naive.largest == 1
-                and not memory._contents.history.stacks
+                before and not naive.rows and naive.largest == 1 and not memory.history.stacks
                 if depth
                 else False
             )

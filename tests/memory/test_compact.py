@@ -20,15 +20,7 @@ from gymnasium import spaces
 from helpers import FIXTURES, QUICK, TESTS, assert_same_run, in_legs
 from pieces import At
 
-from relive.memory import (
-    MemoryFileError,
-    ReplayMemory,
-    compact,
-    compact_saving,
-    inside,
-    packing,
-    shelf,
-)
+from relive.memory import MemoryFileError, ReplayMemory, compact, directory, saving, segments
 from relive.training import train
 from relive.training.errors import RunError
 from relive.training.studies import plan, sweep
@@ -39,7 +31,7 @@ PICTURES = partial(Drift, spaces.Box(0, 255, (12, 12), np.uint8), 30)
 @pytest.fixture
 def small(monkeypatch):
     monkeypatch.setattr(compact, "SEGMENT_ROWS", 8)
-    monkeypatch.setattr(shelf, "SMALLEST_FILE", 2_000)
+    monkeypatch.setattr(directory, "SMALLEST_FILE", 2_000)
 
 
 def noise(step):
@@ -71,7 +63,7 @@ def test_frames_that_recur_take_far_less_room_and_two_envs_do_not_spoil_that():
             memory.add_batch(
                 scenes[:, step % 24], None, 0, scenes[:, (step + 1) % 24], rows="parallel"
             )
-    assert both[1]._store.levels.packed.nbytes < both[0].nbytes / 15
+    assert both[1].store.levels.packed.nbytes < both[0].nbytes / 15
     assert np.array_equal(both[0].transitions().next_obs, both[1].transitions().next_obs)
 
 
@@ -161,8 +153,8 @@ def test_a_kill_between_any_two_writes_leaves_a_checkpoint(small, monkeypatch):
 
 WRITER = """
 import numpy as np
-from relive.memory import ReplayMemory, shelf
-shelf.SMALLEST_FILE = 2_000
+from relive.memory import ReplayMemory, directory
+directory.SMALLEST_FILE = 2_000
 noise = lambda step: np.random.default_rng(step).integers(256, size=500, dtype=np.uint8)
 memory = ReplayMemory(30, directory="m")
 for step in range(10**9):
@@ -284,7 +276,7 @@ def test_a_copy_that_becomes_the_writer_spares_the_last_checkpoint(small):
     memory.checkpoint()
     add(memory, range(16, 80))
     twin = copy.deepcopy(memory)
-    inside.release_directory(memory)
+    memory.disk.unlock()
     add(twin, range(80, 160))
     assert steps_in(ReplayMemory.load("m")) == list(range(16))
 
@@ -307,15 +299,15 @@ def test_a_load_that_a_checkpoint_overtakes_opens_the_newer_one(small, monkeypat
     memory = ReplayMemory(16, directory="m")
     add(memory, range(16))
     memory.checkpoint()
-    open_files = compact_saving._in_files
+    open_files = saving._in_files
 
     def overtaken(*arguments):
-        monkeypatch.setattr(compact_saving, "_in_files", open_files)
+        monkeypatch.setattr(saving, "_in_files", open_files)
         add(memory, range(16, 80))
         memory.checkpoint()
         return open_files(*arguments)
 
-    monkeypatch.setattr(compact_saving, "_in_files", overtaken)
+    monkeypatch.setattr(saving, "_in_files", overtaken)
     assert steps_in(ReplayMemory.load("m")) == list(range(64, 80))
 
 
@@ -323,7 +315,7 @@ def test_a_load_that_a_checkpoint_overtakes_opens_the_newer_one(small, monkeypat
 def test_a_full_disk_refuses_a_batch_or_says_how_much_it_took(small, monkeypatch, size, stored):
     memory = ReplayMemory(99, directory="m")
     add(memory, range(4))
-    memory._store.rows_at_once = 2
+    memory.store.rows_at_once = 2
     frames = np.array([noise(step) for step in range(4, 5 + size)])
     monkeypatch.setattr(os, "pwrite", Mock(side_effect=OSError(errno.ENOSPC, "full")))
     with pytest.raises(OSError, match=f"first {stored} steps" if stored else "try again.$"):
@@ -340,7 +332,7 @@ def test_each_run_of_a_sweep_has_a_directory_of_its_own():
 
 
 def test_a_new_dictionary_is_trained_when_the_scenes_change_and_seldom_otherwise(monkeypatch):
-    monkeypatch.setattr(packing, "PERIOD_ROWS", 2_048)
+    monkeypatch.setattr(segments, "PERIOD_ROWS", 2_048)
     scenes = np.random.default_rng(0).integers(256, size=(2, 20, 300), dtype=np.uint8)
     memory = ReplayMemory(40_000, compact=True)
     counts = []
@@ -348,6 +340,6 @@ def test_a_new_dictionary_is_trained_when_the_scenes_change_and_seldom_otherwise
         frames = scenes[scene, np.arange(rows + 1) % 20]
         frames[:, :4] = np.arange(rows + 1, dtype=np.uint32)[:, None].view(np.uint8)
         memory.add_batch(frames[:-1], None, 0, frames[1:], rows="consecutive")
-        segments = memory._store.levels.packed.list
-        counts.append(len({segment.groups[0].dictionary for segment in segments}))
-    assert counts[0] <= 5 and segments[-1].body.size < 1.5 * segments[20].body.size
+        packed = memory.store.levels.packed.list
+        counts.append(len({segment.groups[0].dictionary for segment in packed}))
+    assert counts[0] <= 5 and packed[-1].body.size < 1.5 * packed[20].body.size

@@ -149,7 +149,7 @@ def test_patches_that_reach_far_and_to_the_last_byte():
     memory = ReplayMemory(40)
     memory.add_batch(frames[:-1], None, 0, frames[1:], rows="consecutive")
     np.testing.assert_array_equal(memory.transitions().next_obs, frames[1:])
-    assert memory._store.frames.used_bytes < frames.nbytes / 4
+    assert memory.store.frames.used_bytes < frames.nbytes / 4
 
 
 def test_repr():

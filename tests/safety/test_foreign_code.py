@@ -47,9 +47,9 @@ def download(monkeypatch, tmp_path):
         forget()
 
     def forget():
-        from relive.training import importing
+        from relive.training import user_code
 
-        importing._import_file.cache_clear()
+        user_code._import_file.cache_clear()
         sys.modules.pop("theirs", None)
         Path("ran").unlink(missing_ok=True)
 

@@ -16,7 +16,7 @@ from pieces import At, CountEpisodes
 
 from relive.agents import DQN
 from relive.memory import ReplayMemory
-from relive.training import process, train
+from relive.training import system, train
 from relive.training.errors import RunError, Stopped
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -166,7 +166,7 @@ def test_a_second_sigterm_ends_a_run_that_hangs(monkeypatch, pause):
         time.sleep(30)
         Path("woke").touch()
 
-    monkeypatch.setattr(process, "ECHO_SECONDS", 0.1)
+    monkeypatch.setattr(system, "ECHO_SECONDS", 0.1)
     with pytest.raises(Stopped) as stop:
         train(**QUICK, callbacks=[At(10, hang)])
     assert stop.value.signal_number == signal.SIGTERM and not Path("woke").exists()

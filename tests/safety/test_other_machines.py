@@ -17,11 +17,11 @@ from pieces import Stateful
 from pretend_gpu import pretend_gpu
 
 from relive.agents import DQN
-from relive.agents.networks.impala import AdaptiveMaxPool
+from relive.agents.networks.images import AdaptiveMaxPool
 from relive.configs import load
 from relive.memory import ReplayMemory, atomic
 from relive.training import cli, evaluate, train
-from relive.training.studies import plan, processes
+from relive.training.studies import launching, plan
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 SHORT = {"steps": 24, "learning_starts": 8, "num_envs": 2, "batch_size": 4, "update_every": 8}
@@ -115,11 +115,11 @@ def test_a_local_sweep_gives_each_card_one_run(monkeypatch):
             return 0
 
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,5")
-    monkeypatch.setattr(processes.subprocess, "Popen", Process)
+    monkeypatch.setattr(launching.subprocess, "Popen", Process)
     monkeypatch.setattr("relive.training.studies.sweep.usable_cores", lambda: 16)
     with pretend_gpu(cards=2):
-        assert processes.cards_for(plan.jobs(["sb3-cartpole"])) == []
-        cli.main(["sweep", "--distribution=quantile", "--seeds", "0", "1", "2", "3"])
+        assert launching.cards_for(plan.jobs(["sb3-cartpole"])) == []
+        cli.main(["sweep", "--noisy", "--seeds", "0", "1", "2", "3"])
     assert started == ["3", "5", "3", "5"]
 
 

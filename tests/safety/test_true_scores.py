@@ -81,9 +81,9 @@ def test_an_episode_that_ends_beyond_the_cut_is_scored_whole():
     assert result.summary["score"] == 100 and not result.summary["eval_cut_episodes"]
 
 
-def test_validation_cuts_far_beyond_the_episodes_seen():
-    Path("short.toml").write_text("eval_max_steps = 10\neval_always_cut = false")
-    result = train(lambda: Steady(30, 0.0, 100.0), "short.toml", **NO_CUT)
+def test_validation_cuts_far_beyond_the_episodes_seen(monkeypatch):
+    monkeypatch.setattr("relive.training.evaluation.ENDLESS", 10)
+    result = train(lambda: Steady(30, 0.0, 100.0), **NO_CUT)
     assert {line.get("validation_return") for line in metrics(result.folder)} == {None, 100}
 
 
@@ -173,6 +173,6 @@ def test_a_monitor_logs_the_training_episodes_and_no_others(is_object):
 
 
 def test_a_lower_learning_rate_does_not_turn_a_presets_schedule_around():
-    from relive.training.runs.settings import for_new_run
+    from relive.training.settings import for_new_run
 
     assert for_new_run("atari", {"learning_rate": 1e-5}).learning_rate_end == pytest.approx(1e-6)

@@ -18,9 +18,8 @@ from torch import nn
 from relive.agents import DQN
 from relive.agents.resets import shrink_and_perturb
 from relive.configs import AgentConfig, ConfigError
-from relive.training import Callback, train
+from relive.training import Callback, checkpoint, train
 from relive.training.errors import RunError, Stopped
-from relive.training.runs import trees
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 SHORT = QUICK | {"steps": 100, "quiet": True}
@@ -69,7 +68,7 @@ def test_what_came_from_python_must_be_passed_again():
 
 def test_a_callbacks_state_comes_back_in_its_own_types():
     state = [np.float32(0.1), np.int8(3), np.bool_(True), Counter("aab"), defaultdict(list, a=[1])]
-    back = trees.unflatten(trees.flatten(state, {}), {})
+    back = checkpoint.unflatten(checkpoint.flatten(state, {}), {})
     assert back == state and list(map(type, back)) == list(map(type, state))
     assert back[-1]["new"] == []
 

@@ -89,6 +89,8 @@ class Spy:
         self.acts = self.on(DQN, "act", then=self._count_steps)
 
     def _count_steps(self, call):
+        epsilon = getattr(call.explorer, "epsilon", call.epsilon)
+        call.epsilon = epsilon(call.told) if callable(epsilon) else epsilon
         self.step += np.size(call.result)
 
     def on(self, owner, name, then=None):
@@ -101,7 +103,8 @@ class Spy:
         def recorded(*args, **kwargs):
             arguments = signature.bind(*args, **kwargs)
             arguments.apply_defaults()
-            call = SimpleNamespace(**arguments.arguments, step=self.step)
+            call = SimpleNamespace(**arguments.arguments | {"step": self.step})
+            call.told = arguments.arguments.get("step")
             call.result = method(*args, **kwargs)
             calls.append(call)
             if then:

@@ -10,7 +10,7 @@ from settings.probes import Corridor, logged, logged_at, tiny_run
 from relive.agents import DQN
 from relive.configs import load
 from relive.memory import ReplayMemory
-from relive.training.free_cores import FreeCores
+from relive.training.system import FreeCores
 
 
 @pytest.mark.setting("steps")

@@ -12,12 +12,11 @@ from gymnasium import spaces
 from helpers import QUICK, TESTS, metrics, needs_sealed_ray
 from team_here import TeamHere
 
-from relive.agents.inside import errors_on
 from relive.configs import ConfigError
 from relive.memory import ReplayMemory
-from relive.training import on_ray, train
+from relive.training import system, train
 from relive.training.errors import RunError
-from relive.training.runs.settings import for_new_run
+from relive.training.settings import for_new_run
 
 SHORT = QUICK | {"actors": 3, "piece_steps": 5, "learning_rate": 1e-12, "update_every": 4}
 del SHORT["epsilon_steps"]
@@ -51,8 +50,9 @@ def test_each_actor_has_its_own_epsilon_and_acts_on_what_the_learner_has_learned
     settings = SHORT | {"actor_epsilon": 0.6, "learning_rate": 0.05, "steps": 900, "n_step": 1}
     result = train(partial(Bandit, spaces.Discrete(5), 3), **settings)
     taken = teams[0].taken
-    assert [epsilon for _, _, epsilon, _, _ in taken[:3]] == [1, 1, 1]
-    last = {index: epsilon for index, _, epsilon, _, _ in taken}
+    epsilons = [(i, teams[0].actors[i]._explorer.epsilon(step)) for i, _, step, _ in taken]
+    assert epsilons[:3] == [(0, 1), (1, 1), (2, 1)]
+    last = dict(epsilons)
     assert last == pytest.approx({0: 0.6, 1: 0.6**4.5, 2: 0.6**8})
     logged = [line["epsilon"] for line in metrics(result.folder) if "epsilon" in line]
     assert logged[-1] == pytest.approx(np.mean([*last.values()]))
@@ -64,7 +64,7 @@ def test_rows_arrive_with_their_own_errors_as_priorities_and_each_frame_once(tea
     space = spaces.Box(0, 255, (40, 40), np.uint8)
     settings = SHORT | {"steps": 20, "prioritized": True, "alpha": 1, "frame_stack": 4, "n_step": 1}
     result = train(partial(Drift, space, 30), **settings | {"eval_episodes": 0})
-    errors = abs(errors_on(result.agent, result.memory.transitions()))
+    errors = abs(result.agent.losses_on(result.memory.transitions())[1].numpy())
     np.testing.assert_allclose(result.memory.probabilities(), errors / errors.sum(), rtol=1e-2)
     sent = teams[0].taken[0][-1].rows
     assert len(ReplayMemory.load(io.BytesIO(sent))) == 10 and len(sent) < 10 * 1_600
@@ -88,7 +88,7 @@ def test_it_starts_a_local_ray_unless_it_has_an_address(address, wanted, monkeyp
     def connected(address, local_cpus):
         raise RunError(f"{address} with {local_cpus}")
 
-    monkeypatch.setattr(on_ray, "connected", connected)
+    monkeypatch.setattr(system, "ray_connection", connected)
     with pytest.raises(RunError, match=f"{wanted} with 3"):
         train(**SHORT, ray_address=address)
 

@@ -94,7 +94,8 @@ def test_resets_come_when_they_are_due(monkeypatch):
     assert {schedules.last_reset(config, step) for step in range(400)} == {0, 80, 120}
     runs = []
     monkeypatch.setattr(
-        "relive.training.callbacks.resets.shrink_and_perturb", lambda *_: steps.append(runs[0].step)
+        "relive.training.callbacks.control.shrink_and_perturb",
+        lambda *_: steps.append(runs[0].step),
     )
     settings = PLAIN | {"num_envs": 3, "reset_every": 40, "reset_until": 130}
     train(**settings, callbacks=[At(3, runs.append)])
@@ -131,7 +132,7 @@ def test_a_run_keeps_that_share_and_its_optimizer_starts_again(keep):
     seen = []
 
     def look(run):
-        steps = run.agent._optimizer.state_dict()["online.trunk.0.weight"]["steps"].item()
+        steps = run.agent.optimizer.state_dict()["online.trunk.0.weight"]["steps"].item()
         seen.append((run.agent.online.trunk[0].weight.clone(), steps))
 
     settings = PLAIN | {"hidden": [8, 8], "reset_every": 200, "reset_keep": keep, "update_every": 8}

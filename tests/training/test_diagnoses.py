@@ -9,7 +9,7 @@ from envs import Bandit, Count
 from helpers import QUICK, metrics
 
 from relive.memory import ReplayMemory
-from relive.training import baseline, train
+from relive.training import train
 
 SETTINGS = QUICK | {"held_out_states": 64, "eval_episodes": 20, "score": "last"}
 SETTINGS |= {"update_every": 1, "batch_size": 32, "gamma": 0.9, "learning_rate": 0.01}
@@ -133,7 +133,7 @@ def test_a_result_has_a_short_repr_and_a_figure_of_what_was_measured():
 
 
 def test_an_env_that_fails_under_random_play_still_gets_its_score(monkeypatch):
-    monkeypatch.setattr(baseline, "_play", lambda *_: 1 / 0)
+    monkeypatch.setattr("relive.training.summary._play", lambda *_: 1 / 0)
     with pytest.warns(UserWarning, match="no baseline: ZeroDivisionError"):
         summary = train(Guess, **SETTINGS | {"learning_starts": 10}).summary
     assert summary["score"] > 3.5 and summary["random_returns"] == []

@@ -12,7 +12,6 @@ from gymnasium import spaces
 from helpers import EVERYTHING, QUICK, ROOT, assert_same_run, filled, in_legs, metrics, relive
 
 from relive.agents import DQN
-from relive.agents.inside import loss_on
 from relive.configs import AgentConfig, ConfigError
 from relive.memory import ReplayMemory
 from relive.memory.datasets import save_minari
@@ -47,7 +46,7 @@ def test_the_held_out_loss_is_that_of_every_tenth_episode():
     rows = log.transitions()
     is_held_out = np.isin(rows.obs // 100, [2, 12])
     assert result.memory.transitions().obs.tolist() == rows.obs[~is_held_out].tolist()
-    expected = loss_on(result.agent, rows[is_held_out])
+    expected = result.agent.losses_on(rows[is_held_out])[0].mean().item()
     assert result.summary["held_out_loss"] == pytest.approx(expected)
     assert [line["step"] for line in metrics(result.folder) if "held_out_loss" in line] == [20, 40]
 

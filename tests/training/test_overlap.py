@@ -32,12 +32,13 @@ from relive.agents import DQN
 from relive.agents.networks import QNetwork
 from relive.agents.rules import Mean
 from relive.configs import ConfigError, load
-from relive.configs.protocols import protocol_of
-from relive.training import Callback, assembling, learner, overlap, schedules, train
+from relive.training import Callback, overlap, schedules, train, trainer
 from relive.training.envs.player import Player
 from relive.training.errors import RunError, Stopped
-from relive.training.randomness import ACTING, generator
-from relive.training.runs.settings import for_new_run
+from relive.training.pieces import UserObjects, new_memory
+from relive.training.protocols import protocol_of
+from relive.training.schedules import ACTING, generator
+from relive.training.settings import for_new_run
 
 OVERLAP = QUICK | {"overlap": True, "threads": 2, "update_every": 4}
 PICTURES = partial(Drift, gym.spaces.Box(0, 255, (2, 36, 36), np.uint8), 9)
@@ -75,7 +76,7 @@ def test_it_equals_its_order_of_events_written_plainly():
     result = train(**settings)
     config = load(result.folder / "config.toml", overlap=False, threads=1)
     with ExitStack() as stack:
-        run = assembling.new_run(config, assembling.Given(), assembling.new_memory(config), stack)
+        run = trainer.new_loop(config, UserObjects(), new_memory(config), stack)
         run.player.start()
         rng = generator(config, ACTING)
         actor = run.agent
@@ -87,7 +88,7 @@ def test_it_equals_its_order_of_events_written_plainly():
             if after % 6 == 0:
                 run.agent.update_target()
             if after > 50 and after % 4 == 0:
-                batch = run.source.sample(1, after)
+                batch = run.sampler.sample(1, after)
                 if late:
                     run.memory.update_priorities(*late)
                 actor = copy.deepcopy(run.agent)
@@ -138,7 +139,7 @@ def test_timing_changes_nothing(case, monkeypatch):
             delay(patch, Player, "step", acting)
             delay(patch, DQN, "act", acting)
             delay(patch, DQN, "learn", learning)
-            delay(patch, learner.Errand, "result", 0.001)
+            delay(patch, overlap.SharedPass, "result", 0.001)
             assert_same_run(calm.folder, train(env, **settings).folder)
     assert not learners()
 
@@ -322,10 +323,10 @@ def test_a_hook_inside_an_update_may_use_the_agent_but_not_log(threads):
 
 def test_a_large_burst_is_held_in_parts(monkeypatch):
     monkeypatch.setattr(overlap, "MOST_BYTES", 600)  # Room for three batches.
-    begin = learner.Learner.begin
+    begin = overlap.Learner.begin
     sizes = []
     monkeypatch.setattr(
-        learner.Learner, "begin", lambda *a: (sizes.append(len(a[1].batches)), begin(*a))
+        overlap.Learner, "begin", lambda *a: (sizes.append(len(a[1].batches)), begin(*a))
     )
     settings = OVERLAP | {"steps": 80, "updates_per_burst": 7, "prioritized": True}
     whole = train(**settings)

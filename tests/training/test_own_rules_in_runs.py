@@ -25,7 +25,7 @@ def protocols():
 def test_a_rule_is_used_from_python_and_from_a_config():
     result = train(**LEARNING, rule=Constant(-7))
     assert mean_value(result) == pytest.approx(-7, abs=0.5)
-    assert "the rule is Constant" in result.summary["learning_path"]
+    assert "the rule Constant in torch" in result.summary["learning_path"]
     Path("mine.toml").write_text(f"rule = {{name = '{TESTS}/pieces.py:Constant', value = -7}}")
     assert_same_run(result.folder, train(preset="mine.toml", **LEARNING).folder)
     assert_same_run(result.folder, train(preset=result.folder / "config.toml").folder)

@@ -15,9 +15,9 @@ from pieces import Cautious
 from relive.agents import DQN, Rule
 from relive.configs import AgentConfig, ConfigError
 from relive.memory import ReplayMemory, Sequences
-from relive.memory.episodes import episodes
+from relive.memory.datasets import episodes
 from relive.training import evaluate, train
-from relive.training.runs.settings import for_new_run
+from relive.training.settings import for_new_run
 
 EXAMPLE = runpy.run_path(str(ROOT / "examples/hidden_state.py"))
 RECALL = f"{ROOT}/examples/hidden_state.py:Recall"
@@ -120,7 +120,7 @@ def test_a_run_draws_such_sequences_and_gives_each_one_priority(monkeypatch):
     assert max((batch.key >= 0).argmax() for batch in seen) == 2
     last = seen[-1][seen[-1].key >= 0]
     priority = 0.9 * last.reward.max() + 0.1 * last.reward.mean()
-    np.testing.assert_allclose(memory._contents.shares()[last.key], priority, rtol=1e-5)
+    np.testing.assert_allclose(memory.shares()[last.key], priority, rtol=1e-5)
 
 
 @pytest.mark.parametrize(

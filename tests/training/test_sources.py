@@ -80,10 +80,10 @@ def test_each_memory_gets_the_priorities_of_its_own_rows(monkeypatch):
     with pytest.warns(match="ignores its seed"):
         result = train(
             partial(Count, 5, pay=1), **settings, prioritized=True, alpha=1,
-            callbacks=[At(400, lambda run: sources.append(run.source))],
+            callbacks=[At(400, lambda run: sources.append(run.loop.sampler))],
         )  # fmt: skip
     for memory, priority in ((result.memory, 1), (sources[0].memories[1], 7)):
-        np.testing.assert_allclose(memory._contents.shares(), priority, rtol=1e-4)
+        np.testing.assert_allclose(memory.shares(), priority, rtol=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -9,14 +9,14 @@ import torch
 from envs import Count, Masked
 from helpers import QUICK, TESTS, assert_same_run, metrics, summary
 
-from relive.agents import DQN, threads
+from relive.agents import DQN, devices
 from relive.configs import Config, load
 from relive.configs.files import PRESETS
 from relive.training import evaluate, train
-from relive.training.envs.recipe import Recipe
+from relive.training.envs.factory import EnvFactory
 from relive.training.errors import RunError
-from relive.training.evaluation import Examiner
-from relive.training.process import torch_settings
+from relive.training.evaluation import Evaluator
+from relive.training.system import torch_settings
 
 
 @pytest.mark.draws
@@ -216,7 +216,7 @@ def test_a_mask_that_reset_does_not_give_is_refused():
         train(partial(Late, 3), **QUICK)
 
 
-@pytest.mark.skipif(not threads.OPENMP, reason="this torch has no GNU-style OpenMP")
+@pytest.mark.skipif(not devices.OPENMP, reason="this torch has no GNU-style OpenMP")
 def test_every_thread_flushes_denormals_during_a_run_and_none_after():
     def denormals():
         return int((torch.full([2**17], 1e-37) / 1000).view(torch.int32).count_nonzero())
@@ -241,8 +241,8 @@ def test_bursts_and_the_training_score_follow_their_settings():
 
 
 def test_a_validation_in_steps_plays_the_episodes_that_start_within_them():
-    config = Config(eval_envs=2, eval_max_steps=5, eval_always_cut=True)
+    config = Config(eval_envs=2, eval_max_steps=5)
     env = gym.make(config.env)
     agent = DQN(env.observation_space, env.action_space, config, seed=0)
-    played = Examiner(Recipe(config)).play(agent, np.random.default_rng(0), np.inf, steps=21)
+    played = Evaluator(EnvFactory(config)).play(agent, np.random.default_rng(0), np.inf, steps=21)
     assert [episode.total_reward for episode in played] == [5] * 6

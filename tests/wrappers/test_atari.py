@@ -8,8 +8,7 @@ from ale_py.vector_env import AtariVectorEnv
 
 from relive.memory import ReplayMemory
 from relive.wrappers import atari, capture
-from relive.wrappers.atari_pipeline import allow_swallowed_fire
-from relive.wrappers.serving import Dice
+from relive.wrappers.atari_pipeline import Dice, allow_swallowed_fire
 
 FIRE = np.array([1])
 

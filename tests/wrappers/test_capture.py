@@ -249,7 +249,7 @@ def test_a_hook_may_give_one_value_for_all_envs_and_an_empty_mask_resets_none():
 
 def test_a_deep_stack_is_cut_into_frames_even_if_its_first_step_stands_still():
     env = gym.wrappers.TransformObservation(Count(9, shape=(8, 8)), np.zeros_like, None)
-    assert filled(env, 2, frame_stack=32)._store.layout.frames == 32
+    assert filled(env, 2, frame_stack=32).store.layout.frames == 32
 
 
 @pytest.mark.parametrize(("mode", "options"), [(SAME, {}), (NEXT, {"info_keys": ["k"]})])

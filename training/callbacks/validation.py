@@ -5,12 +5,10 @@ import statistics
 from typing import Any
 
 from ...configs import Config
-from .. import env_setup
 from ..envs.player import Episode
-from ..evaluation import Examiner, count_cuts, info_means
-from ..randomness import PLAY_OFF, VALIDATION, generator
+from ..evaluation import Evaluator, count_cuts, info_means
 from ..run import Run
-from ..schedules import times_due
+from ..schedules import PLAY_OFF, VALIDATION, generator, times_due
 from .base import Callback
 
 RECENT_EPISODES = 10
@@ -27,8 +25,8 @@ STATE = (
 class Validation(Callback):
     """Plays some episodes every `validate_every` steps."""
 
-    def __init__(self, examiner: Examiner) -> None:
-        self._examiner = examiner
+    def __init__(self, evaluator: Evaluator) -> None:
+        self._evaluator = evaluator
         self.validated_at = 0
         self.recent_returns: list[float] = []
         self.best_return: float | None = None
@@ -70,7 +68,7 @@ class Validation(Callback):
     def _validate(self, run: Run) -> tuple[float, list[Episode]]:
         """Score the agent, and keep its weights if no earlier score was better."""
         config = run.config
-        env_setup.record(run)
+        run.record_env_setup()
         score, episodes = self._play(run, VALIDATION, run.step)
         self.validated_at = run.step
         if config.score == "best" and (self.best_return is None or score >= self.best_return):
@@ -81,7 +79,7 @@ class Validation(Callback):
 
     def _play(self, run: Run, *stream: int) -> tuple[float, list[Episode]]:
         config = run.config
-        episodes = self._examiner.play(
+        episodes = self._evaluator.play(
             run.agent,
             generator(config, *stream),
             episodes=math.inf if config.validation_steps else config.validation_episodes,

@@ -8,8 +8,8 @@ from typing import Any, NoReturn
 import gymnasium as gym
 
 from ...memory.checks import MAX_REWARD
-from ...memory.goals import INFO, InfoLayout, pack_info
-from ...wrappers.recording import snapshot
+from ...memory.hindsight import INFO, InfoLayout, pack_info
+from ...wrappers.base import snapshot
 from ..errors import EnvError, describe
 from . import layers, sharing
 from .finding import is_worker

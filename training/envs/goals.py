@@ -11,11 +11,11 @@ import gymnasium as gym
 import numpy as np
 
 from ...memory import ReplayMemory
-from ...memory.goals import ACHIEVED, DESIRED, INFO, InfoLayout, info_entry
+from ...memory.hindsight import ACHIEVED, DESIRED, INFO, InfoLayout, info_entry
 from ..errors import EnvError
 from . import sharing
 from .adapter import Adapter
-from .recipe import Recipe
+from .factory import EnvFactory
 
 CONVENTION = (
     f"hindsight needs an env whose observation is a Dict with {ACHIEVED!r} and {DESIRED!r}, and "
@@ -35,33 +35,33 @@ class GoalFunctions:
 
 
 def goal_functions(
-    copies: Any, recipe: Recipe, memory: ReplayMemory, stack: ExitStack
+    copies: Any, factory: EnvFactory, memory: ReplayMemory, stack: ExitStack
 ) -> GoalFunctions:
     """Take the functions from a spare env, since they may change the env that they belong to."""
     space = copies.single_observation_space
     if not (isinstance(space, gym.spaces.Dict) and {ACHIEVED, DESIRED} <= space.keys()):
         raise EnvError(f"{CONVENTION}. This one's observation is {space}.")
-    spare = stack.enter_context(_spare(copies, recipe))
+    spare = stack.enter_context(_spare(copies, factory))
     reward, terminated = (
         spare.get_wrapper_attr(name) if spare.has_wrapper_attr(name) else None
         for name in ("compute_reward", "compute_terminated")
     )
     if reward is None:
         raise EnvError(f"{CONVENTION}. This one has no such method.")
-    layout = _info_layout(spare, [f for f in (reward, terminated) if f], recipe.config.mask_key)
+    layout = _info_layout(spare, [f for f in (reward, terminated) if f], factory.config.mask_key)
     if layout and len(memory):  # A run goes on with the column that it began with, if any.
         stored = memory.transitions(0, 1).extras.get(INFO)
         layout = None if stored is None else InfoLayout(layout.keys, stored.shape[1])
     return GoalFunctions(reward, terminated, layout)
 
 
-def _spare(copies: Any, recipe: Recipe) -> Adapter:
-    config = recipe.config
+def _spare(copies: Any, factory: EnvFactory) -> Adapter:
+    config = factory.config
     if config.num_envs == 1 and not config.async_envs:  # There may be no way to make a second.
         with suppress(Exception):
             return Adapter(copy.deepcopy(copies.envs[0].env), config.mask_key, closes_env=False)
     try:
-        return recipe.make()
+        return factory.make()
     except sharing.SharedEnv:
         raise EnvError(
             "hindsight needs a spare env for compute_reward, and this one cannot be copied. Give "

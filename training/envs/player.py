@@ -1,13 +1,26 @@
-"""Steps a vector env, resets each copy as it ends, and keeps the scores."""
+"""Steps a vector env, resets each copy as it ends, and keeps the scores.
+
+Envs cannot be saved reliably, but one that honours its seed does the same again when it is given
+the same seed and actions. So a checkpoint interrupts no episode and changes nothing.
+"""
 
 import copy
+import warnings
+import zlib
+from collections import deque
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...memory.nest import Nest, map_leaves
+from ...agents import DQN, Explorer
+from ...agents.actions import Actions
+from ...agents.inputs import Inputs
+from ...memory.nest import Nest, leaves, map_leaves
 from ...memory.sequences import STATE
+from ...wrappers.atari_pipeline import allow_swallowed_fire
+from ..errors import EnvWarning
 from .adapter import ENDING, Ending
+from .normalizing import SharedStatistics
 
 # A seeded reset reloads an Atari game, which takes as long as a thousand steps.
 ATARI_STEPS_PER_SEED = 10_000
@@ -52,9 +65,15 @@ def _new_seed(rng: np.random.Generator) -> int:
 
 
 class Player:
-    """`env` is a captured vector env. The seed of every reset comes from `rng`."""
+    """Plays a captured vector env. The seed of every reset comes from `rng`.
 
-    def __init__(self, env: Any, rng: np.random.Generator, mask_key: str) -> None:
+    With `can_replay`, as in training, it keeps what a checkpoint needs, and pools the statistics
+    of any normalising wrappers.
+    """
+
+    def __init__(
+        self, env: Any, rng: np.random.Generator, mask_key: str, can_replay: bool = False
+    ) -> None:
         self.env = env
         self.rng = rng
         self.count: int = env.num_envs
@@ -70,6 +89,15 @@ class Player:
         self._next_state: np.ndarray | None = None  # After it has, until the step is taken.
         self._mask_key = mask_key
         self._steps_per_seed = ATARI_STEPS_PER_SEED if self.is_atari else 0
+        self.statistics = SharedStatistics(
+            env.unwrapped if can_replay and not self.is_atari else None
+        )
+        self._can_replay = can_replay
+        self._choices = Actions(env.single_action_space)
+        self._inputs = Inputs(env.single_observation_space, self._choices, mask_key)
+        self._actions: deque[list[Any]] = deque()  # Those since the oldest seeded reset.
+        self._checksums = [0] * self.count  # Of all that each env has shown since its own.
+        self._may_swallow_fire = False  # A run that release 1 began goes on as it started.
 
     @property
     def mask(self) -> Any:
@@ -89,27 +117,43 @@ class Player:
         """A seed for the next episode."""
         return _new_seed(self.rng)
 
-    def choose(self, agent: Any, epsilon: float, **options: Any) -> Nest:
-        """The agent's action for each copy. `options` are those of `DQN.act`."""
+    def play(
+        self, agent: DQN, explorer: Explorer, step: int = 0, rng: np.random.Generator | None = None
+    ) -> list[Episode]:
+        """Let the agent take one step in every copy, and return the episodes that ended."""
         if agent.config.recurrent:
             self.state = agent.new_state(self.count) if self.state is None else self.state
-            options["state"] = self._next_state = self.state.copy()
-        return agent.act(self.obs, epsilon, mask=self.mask, **options)
+            self._next_state = self.state.copy()
+        actions = agent.act(
+            self.obs, mask=self.mask, state=self._next_state, explorer=explorer, step=step, rng=rng
+        )
+        if episodes := self.step(actions):
+            ended = np.zeros(self.count, bool)
+            ended[[episode.env for episode in episodes]] = True
+            explorer.reset(ended)
+        return episodes
 
     def step(self, actions: Nest) -> list[Episode]:
-        """Returns the episodes that ended. Their copies have already been reset."""
-        ended = self.advance(actions)
-        if not ended:
-            return []
-        episodes = [self._episode(i) for i in ended]
-        due = [self.clock - at >= self._steps_per_seed for at in self.seeded_at]
-        self.reset({i: self.new_seed() if due[i] else None for i in ended})
+        """Take these actions, reset the copies whose episodes end, and return those episodes."""
+        episodes = []
+        if ended := self.advance(actions):
+            episodes = [self._episode(i) for i in ended]
+            due = [self.clock - at >= self._steps_per_seed for at in self.seeded_at]
+            self.reset({i: self.new_seed() if due[i] else None for i in ended})
+        self.statistics.share_if_due(self.clock)
         return episodes
 
     def advance(self, actions: Nest) -> list[int]:
         """Step every copy, and return the numbers of those that ended."""
         extras = None if self.state is None else {STATE: self.state}
+        # The emulator is deterministic, and its frames are large.
+        is_checked = self._can_replay and not self.is_atari
+        checksums = self._checksums_with_obs() if is_checked else self._checksums
+        kept = (self._choices.indices(actions) if self._choices.is_nested else actions).tolist()
         self.obs, reward, terminated, truncated, info = self.env.step(actions, extras=extras)
+        if self._can_replay:  # A step that raised leaves no trace here.
+            self._checksums = checksums
+            self._actions.append(kept)
         self.state = self._next_state
         self.last_outcome = (reward, terminated, truncated, info)
         self.returns += reward
@@ -144,6 +188,95 @@ class Player:
             self.state[mask] = 0
         for i, new_seed in seeds.items():
             self.began_at[i] = self.clock
+            self._checksums[i] = 0
             if new_seed is not None:
                 self.seeds[i] = new_seed
                 self.seeded_at[i] = self.clock
+        while len(self._actions) > self.clock - min(self.seeded_at):
+            self._actions.popleft()
+
+    # Checkpoints
+
+    def _checksums_with_obs(self) -> list[int]:
+        checksums = self._checksums
+        for leaf in leaves(self.obs):
+            checksums = [zlib.crc32(leaf[i].tobytes(), crc) for i, crc in enumerate(checksums)]
+        return checksums
+
+    def state_dict(self) -> dict[str, Any]:
+        """The seeds and actions of the open episodes, and what they should lead to."""
+        return {
+            "generator": self.rng.bit_generator.state,
+            "clock": self.clock,
+            "seeds": list(self.seeds),
+            "seeded_at": list(self.seeded_at),
+            "actions": list(self._actions),
+            "checksums": list(self._checksums_with_obs()),
+            "returns": self.returns.tolist(),
+            "last_keys": self.env.open_episodes(),
+            "statistics": self.statistics.state_dict(),
+            "may_swallow_fire": self._may_swallow_fire,
+            "recurrent_state": copy.copy(self.state),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Replay the open episodes. A copy that does not repeat itself starts a new one."""
+        self._may_swallow_fire = state["may_swallow_fire"]
+        if self.is_atari and self._may_swallow_fire:
+            allow_swallowed_fire(self.env)
+        self.env.recording = False
+        self.statistics.begin_replay(state["statistics"])
+        astray = self._replay(state)
+        self.statistics.end_replay()
+        self.env.recording = True
+        self.state = copy.copy(state["recurrent_state"])
+        self.rng.bit_generator.state = state["generator"]
+        now = list(zip(self._checksums_with_obs(), self.returns.tolist(), strict=True))
+        then = list(zip(state["checksums"], state["returns"], strict=True))
+        astray.update(i for i in range(self.count) if now[i] != then[i])
+        for i in set(range(self.count)) - astray:
+            self.env.reopen_episode(i, state["last_keys"][i])
+        if astray:
+            warnings.warn(
+                "The env did not repeat itself when given the same seed and actions, so its open "
+                "episodes start afresh. The run goes on, but not bit for bit as it would have. "
+                "Unless the env was changed on purpose, draw all its randomness from "
+                "self.np_random.",
+                EnvWarning,
+                stacklevel=1,
+            )
+            self.reset({i: self.new_seed() for i in sorted(astray)})
+
+    def _replay(self, state: dict[str, Any]) -> set[int]:
+        """Each copy idles until its seeded reset, as all step together. Returns those astray."""
+        seeded_at = np.array(state["seeded_at"])
+        astray: set[int] = set()
+        idle_rng = np.random.default_rng(0)
+        self.clock = state["clock"] - len(state["actions"])
+        self.reset(dict(enumerate(state["seeds"])))
+        for recorded in map(np.array, state["actions"]):
+            replaying = seeded_at <= self.clock
+            replaying[list(astray)] = False
+            wanted = recorded if self._choices.is_nested else self._choices.indices(recorded)
+            try:
+                ended = self._play(np.where(replaying, wanted, self._any_legal(idle_rng)))
+            except Exception:  # One that is astray may raise at an action that was once legal.
+                astray.update(range(self.count))
+                self.reset(dict.fromkeys(range(self.count)))
+                ended = self._play(self._any_legal(idle_rng))
+            if not self.is_atari:
+                astray.update(i for i in ended if replaying[i])
+            seeds: dict[int, int | None] = dict.fromkeys(ended)
+            for i in np.flatnonzero(seeded_at == self.clock).tolist():
+                seeds[i] = state["seeds"][i]
+            if seeds:
+                self.reset(seeds)
+        self._actions = deque(state["actions"])
+        return astray
+
+    def _any_legal(self, rng: np.random.Generator) -> np.ndarray:
+        legal = self._inputs.legal_now(self.obs, self.mask, self.count)
+        return self._choices.random(rng, self.count, legal)
+
+    def _play(self, indices: np.ndarray) -> list[int]:
+        return self.advance(self._choices.for_env(indices))

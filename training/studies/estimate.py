@@ -9,13 +9,12 @@ from typing import NamedTuple
 import psutil
 
 from ...configs import Config
-from ...configs.protocols import protocol_of
-from ...memory import inside
 from ...memory.checks import in_units
-from .. import assembling
+from .. import pieces, trainer
 from ..errors import describe
-from ..parts import Given
-from ..run import Run
+from ..loop import Loop
+from ..pieces import UserObjects
+from ..protocols import protocol_of
 from .plan import Job
 
 WARM_UP_STEPS = 1_000
@@ -36,7 +35,7 @@ def print_estimates(jobs: list[Job], at_once: int) -> None:
     probed: dict[str, Costs] = {}
     seconds = []
     disk = most_ram = 0.0
-    for name, config, _ in jobs:
+    for name, config, *_ in jobs:
         protocol = protocol_of(config)
         try:
             costs = probed[protocol] = probed.get(protocol) or _probe(config)
@@ -82,20 +81,20 @@ def _probe(config: Config) -> Costs:
         random_warmup=False,  # Validations play by the network too.
     )
     with ExitStack() as stack:
-        run = assembling.new_run(config, Given(), assembling.new_memory(config), stack)
-        assembling.start(run)
+        loop = trainer.new_loop(config, UserObjects(), pieces.new_memory(config), stack)
+        pieces.start(loop)
         half = max(1, config.learning_starts // 2)
-        _seconds_a_step(run, half)  # Loads the compiled code.
-        playing = _seconds_a_step(run, half)
-        _seconds_a_step(run, config.update_every)
-        learning = _seconds_a_step(run, config.update_every, SECONDS_OF_LEARNING)
-    weights = sum(4 * parameter.numel() for parameter in run.agent.online.parameters())
-    return Costs(playing, learning, inside.bytes_per_transition(run.memory), weights)
+        _seconds_a_step(loop, half)  # Loads the compiled code.
+        playing = _seconds_a_step(loop, half)
+        _seconds_a_step(loop, config.update_every)
+        learning = _seconds_a_step(loop, config.update_every, SECONDS_OF_LEARNING)
+    weights = sum(4 * parameter.numel() for parameter in loop.agent.online.parameters())
+    return Costs(playing, learning, loop.memory.bytes_per_transition, weights)
 
 
-def _seconds_a_step(run: Run, steps: int, at_least_seconds: float = 0) -> float:
-    first = run.step
+def _seconds_a_step(loop: Loop, steps: int, at_least_seconds: float = 0) -> float:
+    first = loop.counters.step
     began = time.monotonic()
-    while run.step < first + steps or time.monotonic() < began + at_least_seconds:
-        run.loop.take_step()
-    return (time.monotonic() - began) / (run.step - first)
+    while loop.counters.step < first + steps or time.monotonic() < began + at_least_seconds:
+        loop.take_step()
+    return (time.monotonic() - began) / (loop.counters.step - first)

@@ -12,8 +12,8 @@ from ...configs import Config, ConfigError
 from ...configs.files import PRESETS, anchored, checked_settings, read_toml
 from ...configs.privacy import redacted
 from ...configs.values import nearest
-from ..runs.folder import slug
-from ..runs.settings import for_new_run, require_effect, typed_by_user
+from ..files import slug
+from ..settings import for_new_run, require_effect, typed_by_user
 from . import published
 
 KEYS = {"presets": list, "envs": list, "seeds": list, "vary": dict, "settings": dict}
@@ -33,9 +33,9 @@ class Job(NamedTuple):
 
     name: str
     config: Config
-    earlier_name: str = (
-        ""  # The one that release 2 gave the folder, which may hold a path or a key.
-    )
+    earlier_name: str = ""  # The folder's name in release 2, which may hold a path or a key.
+    preset: str = ""
+    typed: tuple[str, ...] = ()  # The settings that the sweep gives on top of the preset.
 
 
 # Each job as it ends, with the cause of its failure or "". None comes between them, while waiting.
@@ -119,8 +119,8 @@ def jobs(
         if name in found and found[name].config != config:
             # Rarely, as for Pong-v5 and ALE/Pong-v5, two runs come to one name. The last keeps it.
             other = next(f"{name}-{n}" for n in itertools.count(2) if f"{name}-{n}" not in found)
-            found[other] = Job(other, found[name].config)
-        found[name] = Job(name, config, earlier_name)
+            found[other] = found[name]._replace(name=other, earlier_name="")
+        found[name] = Job(name, config, earlier_name, preset, tuple(given))
     configs = [job.config for job in found.values()]
     varied = {key: max((_as_choice(v).value for v in vary[key]), key=bool) for key in vary}
     for preset in presets or [""]:

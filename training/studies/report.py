@@ -10,9 +10,9 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from ..runs import folder
-from ..runs.plots import Picture
-from . import cells, curves, heat_maps
+from .. import files
+from ..plots import Picture
+from . import pictures, score_table
 from .rows import Row
 from .tables import Table, all_tables, distinct, number
 
@@ -36,16 +36,16 @@ def write(rows: list[Row], out: Path) -> None:
     """
     is_named = out.suffix == ".html"
     (out.parent if is_named else out).mkdir(parents=True, exist_ok=True)
-    path = out if is_named else folder.free_path(out / "report.html", _may_replace)
+    path = out if is_named else files.free_path(out / "report.html", _may_replace)
     _warn_of_repeats(rows)
     tables = all_tables(rows)
     page = [
         '<!doctype html><html lang="en"><meta charset="utf-8"><title>Relive report</title>',
         f'<meta name="viewport" content="width=device-width"><style>{STYLE}</style>',
         "<h1>Relive report</h1>",
-        _section("Scores by setting", heat_maps.NOTE, heat_maps.pictures(distinct(rows))),
+        _section("Scores by setting", pictures.HEAT_MAP_NOTE, pictures.heat_maps(distinct(rows))),
         *map(as_html, tables.values()),
-        _section("Learning curves", curves.NOTE, curves.pictures(distinct(rows))),
+        _section("Learning curves", pictures.CURVES_NOTE, pictures.learning_curves(distinct(rows))),
         "</html>",
     ]
     texts = {f"-{name}.csv": as_csv(table) for name, table in tables.items()}
@@ -59,7 +59,7 @@ def write(rows: list[Row], out: Path) -> None:
         if file in theirs and file != path:
             print(f"Left {file} as it is, since Relive did not write it")
         elif ending in texts:
-            folder.write_text(file, texts[ending])
+            files.write_text(file, texts[ending])
         else:
             file.unlink(missing_ok=True)
     print(f"Wrote {path}, with its tables as Markdown and CSV")
@@ -114,7 +114,7 @@ def _text(cell: Any) -> str:
 def as_csv(table: Table) -> str:
     """The table with its numbers in full, and no text that a spreadsheet would run."""
     lines = [table.columns, *table.lines]
-    return cells.to_csv([cells.as_text(cell) for cell in line] for line in lines)
+    return score_table.to_csv([score_table.as_text(cell) for cell in line] for line in lines)
 
 
 def as_html(table: Table) -> str:

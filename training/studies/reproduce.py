@@ -7,7 +7,7 @@ from typing import Any
 from ...configs.values import nearest
 from ..errors import RunError
 from . import plan, report, scores, sweep, tables
-from .rows import Row, Run
+from .rows import Row, RunKey
 
 STUDIES: dict[str, dict[str, Any]] = {
     "classic": {
@@ -87,7 +87,7 @@ def jobs_of(name: str, settings: dict[str, Any]) -> list[plan.Job]:
     return [job for part in parts for job in plan.jobs(**study | part)]
 
 
-def _recorded(table: Path, runs: Iterable[Run]) -> list[Row]:
+def _recorded(table: Path, runs: Iterable[RunKey]) -> list[Row]:
     """The finished rows of these runs, at their full length and at earlier ones."""
     last_step = {(protocol, env, seed): steps for protocol, env, steps, seed in runs}
     rows = scores.read_table(table) if table.exists() else []

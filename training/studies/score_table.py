@@ -2,15 +2,16 @@
 
 import csv
 import dataclasses
+import io
 import math
+import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from .. import files
 from ..errors import RunError
-from ..runs import folder
-from . import cells
 from .rows import Row
 
 REQUIRED = tuple(name for name in Row._fields if name != "label")
@@ -72,8 +73,8 @@ def _write(sheet: Sheet, path: Path) -> None:
     lines = [[*columns, *sheet.added_columns]]
     for entry in sorted(sheet.entries, key=lambda entry: entry.row.key):
         record = _as_record(entry.row)
-        lines.append([*(cells.as_text(record[name]) for name in columns), *entry.added])
-    folder.write_text(path, sheet.title + cells.to_csv(lines))
+        lines.append([*(as_text(record[name]) for name in columns), *entry.added])
+    files.write_text(path, sheet.title + to_csv(lines))
 
 
 def _as_record(row: Row) -> Record:
@@ -99,9 +100,7 @@ def _parse(lines: list[str]) -> Sheet:
     columns = _columns(header, header_line)
     records = _records(lines, header_line, delimiter, columns)
     added = [column for column in columns if isinstance(column, int)]
-    marks = cells.decimal_marks(
-        cells.bare(record[name]) for record in records.values() for name in NUMBERS
-    )
+    marks = decimal_marks(bare(record[name]) for record in records.values() for name in NUMBERS)
     entries = []
     for line, record in records.items():
         try:
@@ -188,7 +187,7 @@ def _require_aligned(record: Record, line: int) -> None:
 
 
 def _as_row(record: Record, marks: set[str], delimiter: str) -> Row:
-    text = {name: cells.bare(record.get(name) or "") for name in Row._fields}
+    text = {name: bare(record.get(name) or "") for name in Row._fields}
     for name in ("protocol", "env", "steps", "seed", "status"):
         if not text[name]:
             raise ValueError(f"its {name} is empty. Fill it in, or remove the line.")
@@ -216,7 +215,7 @@ def _status(text: str) -> str:
 
 def _number(name: str, text: str, marks: set[str], is_whole: bool = False) -> float:
     try:
-        return cells.number(text, marks, is_whole)
+        return read_number(text, marks, is_whole)
     except ValueError as error:
         raise ValueError(f"the {name} {text!r} {error}") from None
 
@@ -240,3 +239,75 @@ def _curve(text: str, marks: set[str]) -> tuple[float, ...]:
         return tuple(map(float, points.strip("[]").split()))
     except ValueError:
         raise ValueError(f"the curve {text!r} must be numbers with spaces between them.") from None
+
+
+FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")
+MARKS = {".", ","}
+# Such as 1,234 or 1.234: the mark may stand before decimals, or between thousands.
+AMBIGUOUS = re.compile(r"[+-]?[1-9]\d{0,2}(?P<mark>[.,])\d{3}")
+# Such as 1,234.5 or 1.000.000 or 1 234,5.
+IN_THOUSANDS = re.compile(
+    r"[+-]?[1-9]\d{0,2}(?P<separator>[.,'\s])\d{3}((?P=separator)\d{3})*"
+    r"((?!(?P=separator))[.,]\d+)?"
+)
+
+
+def as_text(cell: Any) -> Any:
+    """Text that a spreadsheet would run as a formula gets an apostrophe in front."""
+    return f"'{cell}" if isinstance(cell, str) and cell.startswith(FORMULA_STARTS) else cell
+
+
+def bare(cell: str) -> str:
+    """The cell as it looks: with plain spaces, none around it, and no apostrophe in front."""
+    return cell.replace("\N{NO-BREAK SPACE}", " ").strip().removeprefix("'")
+
+
+def to_csv(lines: Iterable[Sequence[Any]]) -> str:
+    """The lines as CSV, with every cell as it is given."""
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(lines)
+    return text.getvalue()
+
+
+def decimal_marks(cells: Iterable[str]) -> set[str]:
+    """The decimal marks that these numbers use beyond doubt."""
+    marks = set()
+    for cell in map(_with_plain_minus, cells):
+        if not AMBIGUOUS.fullmatch(cell):
+            marks |= MARKS & set(_without_thousands(cell))
+    return marks
+
+
+def read_number(cell: str, marks: set[str], is_whole: bool = False) -> float:
+    """Read a number in a table whose other numbers have the decimal `marks`.
+
+    The message of its ValueError says what is wrong with the cell and how to fix it.
+    """
+    text = _with_plain_minus(cell)
+    doubtful = AMBIGUOUS.fullmatch(text)
+    if not doubtful:
+        text = _without_thousands(text)
+    elif marks != {doubtful["mark"]}:
+        as_thousands = text.replace(doubtful["mark"], "")
+        # The other mark stands between thousands in a whole number. In a score, it may instead
+        # be the decimal mark of a row that came from another table.
+        if not (is_whole and len(marks) == 1):
+            as_decimals = text.replace(",", ".") + "0"
+            raise ValueError(f"can be read in two ways. Write {as_thousands} or {as_decimals}.")
+        text = as_thousands
+    try:
+        value = float(text.replace(",", "."))
+    except ValueError:
+        raise ValueError("is not a number. Write it in plain digits.") from None
+    if is_whole and not value.is_integer():
+        raise ValueError("is not a whole number. Correct it.")
+    return value
+
+
+def _with_plain_minus(text: str) -> str:
+    return text.replace("\N{MINUS SIGN}", "-")
+
+
+def _without_thousands(text: str) -> str:
+    match = IN_THOUSANDS.fullmatch(text)
+    return text.replace(match["separator"], "") if match else text

@@ -9,13 +9,14 @@ from typing import Any
 
 from ...configs import Config, ConfigError, load
 from ...configs.files import PRESETS
-from ...configs.protocols import FIRST_PRESETS, nearest_preset, protocol_of
+from ...configs.privacy import NAMELESS
 from ...memory.datasets import texts_in
 from ...wrappers.atari_pipeline import find_rom
+from .. import files
 from ..errors import RunError
-from ..importing import NAMELESS
-from ..runs import folder
-from ..runs.summary import is_cut, training_return
+from ..files import is_cut, training_return
+from ..migrations import FIRST_PRESETS
+from ..protocols import nearest_preset, protocol_of
 from .published import lengths
 from .rows import CURVE_POINTS, CUT, Row, shareable
 from .score_table import add_to_table, read_table, write_table
@@ -62,10 +63,10 @@ def _arguments_in(entry: Any) -> list[Any]:
 
 def of_run(path: Path, error: str = "") -> list[Row]:
     """A row for each published length that the run in `path` has passed, and then its own."""
-    config = folder.read_config(path)
-    metrics = folder.read_metrics(path)
+    config = files.read_config(path)
+    metrics = files.read_metrics(path)
     episodes = [(m["step"], m["episode_return"]) for m in metrics if "episode_return" in m]
-    status = folder.read_status(path)
+    status = files.read_status(path)
     preset = status.get("preset")
     preset = preset if preset in list(PRESETS) else nearest_preset(config, FIRST_PRESETS)
     row = unstarted(config, error, preset)._replace(curve=curve(episodes, config.steps))
@@ -73,8 +74,8 @@ def of_run(path: Path, error: str = "") -> list[Row]:
         row = row._replace(env=f"{config.env} (your own)")
     if config.env == NAMELESS:  # Nothing says that two such runs had the same env.
         row = row._replace(env=f"{NAMELESS} {path.name}")
-    summary = folder.read_summary(path)
-    if summary and folder.is_finished(summary, config):
+    summary = files.read_summary(path)
+    if summary and files.is_finished(summary, config):
         row = row._replace(
             status="finished",
             kind=summary["score_kind"] + CUT * is_cut(summary),
@@ -107,7 +108,7 @@ def curve(episodes: Iterable[tuple[int, float]], steps: int) -> tuple[float, ...
 
 def collect(root: Path) -> list[Row]:
     """Every run at any depth under `root`, and those that a sweep there has yet to start."""
-    started = {path.parent for path in root.rglob(folder.CONFIG)}
+    started = {path.parent for path in root.rglob(files.CONFIG)}
     waiting = {path.parents[1] / path.stem for path in root.rglob(f"{PLANNED}/*.toml")} - started
     if not (started or waiting):
         raise RunError(f"there are no runs in {root}")

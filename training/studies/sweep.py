@@ -1,22 +1,25 @@
 """Running a list of jobs to their end: here in processes, or on a Ray cluster."""
 
 import dataclasses
+import json
 from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
+from typing import Any
 
 from ...configs import ConfigError
 from ...configs.files import to_toml
+from ...configs.privacy import redacted
+from ...configs.schema import FIELDS
 from ...memory.atomic import FolderLock
-from .. import trust
+from .. import files, settings, trust
 from ..display import Display
 from ..errors import RunError, Stopped
-from ..process import StopRequests, usable_cores
-from ..runs import folder, settings
-from . import index, sources
-from .cluster import on_ray
+from ..files import is_cut
+from ..system import StopRequests, usable_cores
+from . import score_table, sweep_folder
+from .launching import cards_for, in_processes, on_ray
 from .plan import Job, Outcomes
-from .processes import cards_for, in_processes
 from .sweep_folder import PLANNED, planned, step_of, write_error
 
 
@@ -43,7 +46,7 @@ def run(
 
     `on_finished` is called for every finished job, including those of earlier calls.
     """
-    jobs = [under_its_stored_name(job, root) for job in jobs]
+    jobs = [as_it_began(job, root) for job in jobs]
     finished = {job.name for job in jobs if _is_finished(job, root)}
     left = [_with_resources(job, root, where) for job in jobs if job.name not in finished]
     most_threads = max((job.config.threads for job in left), default=1)
@@ -56,13 +59,13 @@ def run(
 
         print_estimates(left, at_once)
         return 0
-    with folder.locked(root) as lock:
+    with files.locked(root) as lock:
         (root / PLANNED).mkdir(exist_ok=True)
         for job in jobs:
             if job.name in finished:
                 on_finished(job)
         for job in left:
-            folder.write_text(planned(root, job.name, "toml"), to_toml(job.config))
+            files.write_text(planned(root, job.name, "toml"), to_toml(job.config))
             planned(root, job.name, "error").unlink(missing_ok=True)
             trust.remember(job.config)  # A worker on another machine could not.
         if where.ray:
@@ -70,17 +73,22 @@ def run(
         else:
             outcomes = in_processes(left, root, at_once, cards)
         failures = _follow(outcomes, left, lock, on_finished)
-        listed = root / index.write(jobs, folder.still_owned(lock)).name
+        listed = root / write_index(jobs, files.still_owned(lock)).name
     failed = f", {failures} failed" if failures else ""
     print(f"{len(jobs) - failures} of {len(jobs)} runs are finished{failed}")
     print(f"{listed} lists their scores, and `relive report` compares them.")
     return int(failures > 0)
 
 
-def under_its_stored_name(job: Job, root: Path) -> Job:
-    """Return the job with the name that its folder has, if release 2 began it."""
-    is_earlier = job.earlier_name and (root / job.earlier_name / folder.CONFIG).exists()
-    return Job(job.earlier_name, job.config) if is_earlier else job
+def as_it_began(job: Job, root: Path) -> Job:
+    """Give a job that has been begun its folder's name, and the values that its preset had."""
+    if job.earlier_name and (root / job.earlier_name / files.CONFIG).exists():
+        job = job._replace(name=job.earlier_name)
+    if not (root / job.name / files.CONFIG).exists():
+        return job
+    saved = files.read_config(root / job.name)
+    kept = {key: getattr(saved, key) for key in settings.kept_by(saved, job.preset, job.typed)}
+    return job._replace(config=dataclasses.replace(job.config, **kept))
 
 
 def _with_resources(job: Job, root: Path, where: Where) -> Job:
@@ -88,7 +96,7 @@ def _with_resources(job: Job, root: Path, where: Where) -> Job:
     # A run keeps the threads that it had, as another number would round differently. A new run
     # gets one, which does the most in all, and repeats whatever runs beside it.
     path = root / job.name
-    had = folder.read_config(path).threads if (path / folder.CONFIG).exists() else 0
+    had = files.read_config(path).threads if (path / files.CONFIG).exists() else 0
     config = dataclasses.replace(job.config, threads=job.config.threads or had or 1)
     if config.memory_directory:  # Only one memory can write to a directory.
         own = Path(config.memory_directory, job.name)
@@ -102,19 +110,19 @@ def _with_resources(job: Job, root: Path, where: Where) -> Job:
 def _is_finished(job: Job, root: Path) -> bool:
     """Also refuses a folder whose run has other settings than the job."""
     path = root / job.name
-    if (path / folder.CONFIG).exists():
-        saved = folder.read_config(path)
-        asked = settings.keeping_earlier(dataclasses.asdict(job.config), saved)
+    if (path / files.CONFIG).exists():
+        saved = files.read_config(path)
+        asked = dataclasses.asdict(job.config)
         try:
             settings.require_same(asked, dataclasses.asdict(saved), str(path))
         except ConfigError as error:
             raise RunError(f"{error} Give this sweep another --out.") from None
-        is_finished = folder.is_finished(folder.read_summary(path), job.config)
+        is_finished = files.is_finished(files.read_summary(path), job.config)
         then, now = (settings.essence("callbacks", each.callbacks) for each in (saved, job.config))
         if is_finished and then != now:
             raise RunError(f"{path} had other callbacks. Give this sweep another --out.")
         if is_finished:
-            sources.require_unchanged(root, job.name, job.config)
+            sweep_folder.require_unchanged(root, job.name, job.config)
         return is_finished
     return False
 
@@ -128,7 +136,7 @@ def _follow(
     display = Display(sum(job.config.steps for job in jobs), 0)
     with StopRequests() as stops, closing(display), closing(outcomes):
         for outcome in outcomes:
-            root = folder.still_owned(lock)
+            root = files.still_owned(lock)
             try:
                 stops.check()
             except Stopped as stop:
@@ -148,3 +156,43 @@ def _follow(
                 steps = sum(step_of(root / job.name) for job in jobs)
                 display.show(steps, f"{done} of {len(jobs)} runs done")
     return failures
+
+
+INDEX = "runs.csv"
+
+
+def write_index(jobs: list[Job], root: Path) -> Path:
+    """Write a line for each run, with the settings in which the runs differ, the best first."""
+    varied = [
+        name
+        for name in FIELDS
+        if any(getattr(job.config, name) != getattr(jobs[0].config, name) for job in jobs)
+    ]
+    summaries = {job.name: files.read_summary(root / job.name) or {} for job in jobs}
+    scores = {job.name: _score(job, summaries[job.name]) for job in jobs}
+    cut = ["eval_cut_episodes"] if any(map(is_cut, summaries.values())) else []
+    lines: list[list[Any]] = [["folder", *varied, *cut, "final_score"]]
+    for name, config, *_ in sorted(
+        jobs, key=lambda job: (scores[job.name] is not None, scores[job.name] or 0), reverse=True
+    ):
+        settings = [_cell(redacted(key, getattr(config, key))) for key in varied]
+        lines.append([name, *settings, *map(summaries[name].get, cut), scores[name]])
+    path = files.free_path(root / INDEX, _may_replace)
+    files.write_text(path, score_table.to_csv([*map(score_table.as_text, line)] for line in lines))
+    return path
+
+
+def _may_replace(path: Path) -> bool:
+    """Return whether the file is missing, or has none but our own columns."""
+    if not path.is_file():
+        return not path.exists()
+    first, *middle = path.read_bytes().partition(b"\n")[0].decode(errors="replace").split(",")
+    return first == "folder" and set(middle) <= {*FIELDS, "eval_cut_episodes", "final_score"}
+
+
+def _cell(value: Any) -> Any:
+    return value if isinstance(value, str | int | float) else json.dumps(value, ensure_ascii=False)
+
+
+def _score(job: Job, summary: dict[str, Any]) -> Any:
+    return summary.get("score") if summary and files.is_finished(summary, job.config) else None

@@ -1,14 +1,17 @@
-"""The tables of a report, as plain values."""
+"""The tables of a report, as plain values.
+
+`games` has an array for each game, whose last axis is its seeds.
+"""
 
 import statistics
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ...wrappers.atari_pipeline import find_rom, game_ids
-from . import aggregates, published
-from .rows import CUT, Row, group_names, grouped, shareable
-from .varied import natural
+from . import published
+from .rows import CUT, Row, group_names, grouped, natural, shareable
 
 KINDS = {"last": "last evaluation", "best": "best, evaluated again", "training": "training return"}
 
@@ -103,9 +106,9 @@ def over_games(rows: list[Row]) -> Table:
         ]
         has_spread = min(map(len, games)) > 1  # One seed would give an interval of no width.
         figures: list[Any] = []
-        for statistic in (aggregates.median, aggregates.interquartile_mean):
+        for statistic in (median, interquartile_mean):
             figures.append(float(statistic(games)))
-            figures += aggregates.interval(statistic, games) if has_spread else (None, None)
+            figures += interval(statistic, games) if has_spread else (None, None)
         lines.append((names[group], steps, len(games), len(runs), *figures))
     columns = (
         "Protocol",
@@ -142,3 +145,27 @@ def incomplete(rows: list[Row]) -> Table:
         ("Env", "Protocol", "Seed", "Status"),
         [(row.env, names[row.group], row.seed, row.status) for row in rows if not row.is_finished],
     )
+
+
+RESAMPLES = 10_000
+Games = Sequence[np.ndarray]
+
+
+def median(games: Games) -> np.ndarray:
+    """Over the games, of each game's mean."""
+    return np.median([game.mean(axis=-1) for game in games], axis=0)
+
+
+def interquartile_mean(games: Games) -> np.ndarray:
+    """The mean of the middle half of all runs."""
+    runs = np.sort(np.concatenate(games, axis=-1), axis=-1)
+    cut = runs.shape[-1] // 4
+    return runs[..., cut : runs.shape[-1] - cut].mean(axis=-1)
+
+
+def interval(statistic: Callable[[Games], np.ndarray], games: Games) -> tuple[float, float]:
+    """A 95% percentile bootstrap, stratified: seeds are drawn again within each game."""
+    rng = np.random.default_rng(0)
+    drawn = statistic([rng.choice(game, (RESAMPLES, len(game))) for game in games])
+    low, high = np.percentile(drawn, [2.5, 97.5])
+    return float(low), float(high)

@@ -10,9 +10,9 @@ from pathlib import Path
 
 from ...configs import load
 from ..errors import FolderLost, Locked, describe
-from ..process import StopRequests
-from ..runs.settings import FREE_ON_RESUME
-from . import sources
+from ..settings import FREE_ON_RESUME
+from ..system import StopRequests
+from . import sweep_folder
 from .sweep_folder import planned, write_error
 
 STOPPED = 75  # The exit code of a worker that a signal stopped: EX_TEMPFAIL, or "try again".
@@ -49,15 +49,15 @@ def _train_when_unlocked(root: Path, name: str) -> None:
 
 
 def _train(root: Path, name: str) -> None:
-    from ..entry import train  # The sweep's own process imports this module, and needs no torch.
+    from ..trainer import train  # The sweep's own process imports this module, and needs no torch.
 
     path = planned(root, name, "toml")
     config = load(path, out=root / name)
     changeable = {key: getattr(config, key) for key in FREE_ON_RESUME}
-    named = sources.named_by(config)
-    sources.record(root, name, named)
+    named = sweep_folder.named_sources(config)
+    sweep_folder.record_sources(root, name, named)
     train(preset=path, resume=True, quiet=True, **changeable)
-    sources.record(root, name, sources.imported() | named)
+    sweep_folder.record_sources(root, name, sweep_folder.imported_sources() | named)
 
 
 def _stop_with_the_sweep() -> None:

@@ -11,13 +11,13 @@ from helpers import filled
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from relive.agents import DQN, threads
-from relive.agents.fast.convolutions import Convolutions, can_compile
+from relive.agents import DQN, devices
+from relive.agents.fast.conv import Convolutions, can_compile
 from relive.agents.networks.encoders import make_encoder
 from relive.configs import AgentConfig, load
-from relive.training.process import torch_settings
+from relive.training.system import torch_settings
 
-pytestmark = pytest.mark.skipif(not threads.OPENMP, reason="this torch has no GNU-style OpenMP")
+pytestmark = pytest.mark.skipif(not devices.OPENMP, reason="this torch has no GNU-style OpenMP")
 ATARI = (4, 84, 84)
 
 
@@ -139,3 +139,11 @@ def test_torch_runs_what_the_compiled_code_cannot():
     for odd in ({"convolutions": [(5, 8, 4)]}, {"same_padding": True, "pixel_offset": 0.5}):
         ours, plain = both(ATARI, **odd)
         assert torch.equal(ours(images), plain(images))
+
+
+@pytest.mark.skipif(not devices.OPENMP, reason="this torch has no GNU-style OpenMP")
+def test_the_self_check_passes_if_the_agent_acts_before_it_learns():
+    space = spaces.Box(0, 255, (3, 37, 41), np.uint8)
+    agent = DQN(space, spaces.Discrete(2), AgentConfig(convolutions=[(16, 7, 7)]), seed=0)
+    agent.act(space.sample())
+    assert "compiled convolutions" in agent.learning_path

@@ -1,7 +1,8 @@
 """Whatever is done to an agent, a fast path gives what plain torch gives."""
 
 import copy
-import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -11,10 +12,9 @@ from gymnasium import spaces
 from helpers import filled
 from torch import nn
 
-from relive.agents import DQN, optimizers, threads
-from relive.agents.fast import graphs, known
-from relive.agents.inside import describe_path
-from relive.agents.networks.dense import Dense
+from relive.agents import DQN, devices, optimizers
+from relive.agents.fast import cuda
+from relive.agents.networks.layers import Dense
 from relive.agents.rules import mean
 from relive.configs import AgentConfig
 
@@ -184,44 +184,75 @@ def test_after_a_reset_the_model_that_is_saved_is_the_one_that_was_trained():
     set_data(head(agent.online), torch.zeros(3, 128))
     agent.learn(batch)
     agent.save("agent.safetensors")
-    assert head(agent.online).weight.any() and "compiled update" in describe_path(agent)
+    assert head(agent.online).weight.any() and "compiled update" in agent.learning_path
     np.testing.assert_array_equal(
         DQN.load("agent.safetensors").values(batch.obs), agent.values(batch.obs)
     )
 
 
-@pytest.mark.skipif(not threads.OPENMP, reason="this torch has no GNU-style OpenMP")
+@pytest.mark.skipif(not devices.OPENMP, reason="this torch has no GNU-style OpenMP")
 @pytest.mark.parametrize(("space", "layer"), [("vector", "trunk.0"), ("pixels", "layers.0")])
 def test_the_path_says_why_it_steps_aside_and_comes_back(space, layer):
     agent = DQN(SPACES[space], THREE, seed=0)
     with first_layer(agent.online).register_forward_hook(lambda *_: None):
-        assert describe_path(agent).endswith(f"{layer} has a hook")
-    assert "compiled" in describe_path(agent)
+        assert agent.learning_path.endswith(f"{layer} has a hook")
+    assert "compiled" in agent.learning_path
 
 
-def test_the_fast_paths_were_proved_against_the_source_as_it_is():
-    """If this fails: make agents/fast match your edit, and then put in the figures shown here."""
-    assert {name: f"0x{known.checksum(name):08X}" for name in known.PROVED_SOURCES} == {
-        name: f"0x{checksum:08X}" for name, checksum in known.PROVED_SOURCES.items()
-    }
+EDITS = {
+    "rules/mean.py": ("batch.reward + batch.discount", "2 * batch.reward + batch.discount"),
+    "rules/bootstrap.py": ("greedy(next_values,", "greedy(-next_values,"),
+    "networks/layers.py": ("y.relu_() if", "y.tanh() if"),
+    "optimizers.py": ("beta1=0.9", "beta1=0.5"),
+}
+LEARNING = """
+import gymnasium as gym, numpy as np, torch
+from relive.agents import DQN
+from relive.configs import AgentConfig
+from relive.memory import ReplayMemory
+memory, rows = ReplayMemory(99, seed=0), np.random.default_rng(0).normal(size=(3, 40, 3))
+memory.add_batch(rows[0], np.arange(40) % 3, rows[1, :, 0], rows[2], rows="parallel")
+spaces = gym.spaces.Box(-9, 9, (3,)), gym.spaces.Discrete(3)
+agents = [DQN(*spaces, AgentConfig(hidden=[8], fused=fused), seed=0) for fused in (True, False)]
+for batch in [memory.sample(8) for _ in range(9)]:
+    for agent in agents:
+        agent.learn(batch)
+np.testing.assert_allclose(*(agent.values(rows[0]) for agent in agents), atol=1e-5)
+print(agents[0].learning_path)
+"""
+# Runs the program once for each edit, which is made to the source as it is imported anew.
+EDITING = """
+import importlib.machinery, sys, relive
+loader = importlib.machinery.SourceFileLoader
+for file, (old, new) in {edits}.items():
+    def get_code(self, name):
+        source = self.get_source(name)
+        assert old in source or not self.path.endswith(file)
+        source = source.replace(old, new) if self.path.endswith(file) else source
+        return compile(source, self.path, "exec")
+    loader.get_code = lambda self, name, usual=vars(loader.__mro__[2])["get_code"]: (
+        get_code if name.startswith("relive.agents") else usual
+    )(self, name)
+    for name in [n for n in sys.modules if n.startswith("relive.agents") and "kernels" not in n]:
+        del sys.modules[name]
+    exec({program!r}, {{}})
+"""
 
 
-def test_an_edit_to_the_rules_file_is_what_runs(monkeypatch, tmp_path):
-    edited = shutil.copytree(known.AGENTS, tmp_path / "agents", ignore=lambda *_: ["__pycache__"])
-    with (edited / "rules/mean.py").open("a") as file:
-        file.write("breakpoint()\n")
-    monkeypatch.setattr(known, "edited_source", known.edited_source.__wrapped__)
-    agent = DQN(SPACES["vector"], THREE)
-    assert "compiled update" in describe_path(agent)
-    monkeypatch.setattr(known, "AGENTS", edited)
-    assert describe_path(DQN(SPACES["vector"], THREE)).endswith("rules/mean.py has been edited")
+def test_an_edit_to_the_source_is_what_runs_and_a_comment_changes_nothing():
+    edits = {"rules/q_function.py": ("import copy", "import copy  # A comment.")} | EDITS
+    program = EDITING.format(edits=edits, program=LEARNING)
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert not done.returncode, done.stderr
+    paths = [line.split(",")[0] for line in done.stdout.splitlines()]
+    assert paths == ["the compiled update"] + ["compiled passes"] * 2 + ["plain torch"] * 2
 
 
 @pytest.mark.parametrize("name", ["forward hook", "agent's class", "learning rate", "the loss"])
 def test_cuda_graphs_step_aside_for_the_same_changes(name, monkeypatch):
     """Only the decision can be tested without a GPU."""
     agent = DQN(SPACES["vector"], THREE, AgentConfig(fused=False))
-    path = graphs.GraphPath(agent)
+    path = cuda.GraphPath(agent)
     assert path.describe(agent).startswith("CUDA graphs")
     CHANGES[name](agent, monkeypatch)
     assert path.describe(agent).startswith("plain torch")

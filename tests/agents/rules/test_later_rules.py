@@ -12,7 +12,7 @@ from helpers import filled
 from torch.nn import functional as F
 
 from relive.agents import DQN
-from relive.agents.rules.categorical import project
+from relive.agents.rules.distributional import project
 from relive.configs import AgentConfig
 from relive.memory import ReplayMemory
 from relive.wrappers import capture
@@ -100,7 +100,7 @@ def test_the_iqn_loss_sums_over_random_levels_and_acts_on_even_ones(munchausen):
     even = [plain_quantiles(agent.online, batch.obs[0], level / 8) for level in (1, 3, 5, 7)]
     np.testing.assert_allclose(agent.values(batch.obs[0].numpy()), sum(even) / 4, atol=1e-5)
 
-    levels, target_levels = copy.deepcopy(agent._rng).random((2, 12, 4), np.float32).tolist()
+    levels, target_levels = copy.deepcopy(agent.rng).random((2, 12, 4), np.float32).tolist()
     wanted = torch.zeros(12)
     for i in range(12):
         now, following = (

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from relive.agents.networks.dense import Dense
-from relive.agents.rules import categorical, mean, quantile
+from relive.agents.networks.layers import Dense
+from relive.agents.rules import distributional, mean
 from relive.configs import AgentConfig
 
 
@@ -50,22 +50,22 @@ def test_dqn_zoo_clips_weight_times_error():
 def test_projection_by_hand(reward, discount, expected):
     atoms = tensor(-1, 0, 1)
     moved = reward + discount * atoms[None]
-    assert categorical.project(moved, tensor([0.2, 0.3, 0.5]), atoms)[0].tolist() == pytest.approx(
-        expected
-    )
+    assert distributional.project(moved, tensor([0.2, 0.3, 0.5]), atoms)[
+        0
+    ].tolist() == pytest.approx(expected)
 
 
 def test_projection_against_equation_7_of_the_paper():
     rng, atoms = np.random.default_rng(0), np.linspace(-10, 10, 51)
     points, shares = rng.uniform(-12, 12, (9, 51)), rng.dirichlet(np.ones(51), 9)
     nearness = np.clip(1 - abs(points.clip(-10, 10)[:, None] - atoms[:, None]) / 0.4, 0, 1)
-    ours = categorical.project(*map(torch.tensor, (points, shares, atoms)))
+    ours = distributional.project(*map(torch.tensor, (points, shares, atoms)))
     np.testing.assert_allclose(ours, (nearness * shares[:, None]).sum(2), atol=1e-12)
 
 
 def test_categorical_loss():
     logits = tensor([0, math.log(3)], [0, 1000])
-    loss = categorical.cross_entropy(logits, tensor([0.5, 0.5], [0, 1]))
+    loss = distributional.cross_entropy(logits, tensor([0.5, 0.5], [0, 1]))
     assert loss.tolist() == pytest.approx([-(math.log(0.25) + math.log(0.75)) / 2, 0])
 
 
@@ -74,7 +74,7 @@ def test_quantile_loss(threshold):
     # Level 1/4 at 0 misses by +0.5 and +3; level 3/4 at 1 misses by -0.5 and +2.
     sizes = [0.125, 2.5, 0.125, 1.5] if threshold else [0.5, 3, 0.5, 2]
     by_hand = np.dot([0.25, 0.25, 0.25, 0.75], sizes) / 2
-    loss = quantile.quantile_loss(tensor([0, 1]), tensor([0.5, 3]), threshold)
+    loss = distributional.quantile_loss(tensor([0, 1]), tensor([0.5, 3]), threshold)
     assert loss.item() == pytest.approx(by_hand)
 
 

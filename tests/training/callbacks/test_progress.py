@@ -7,7 +7,7 @@ from helpers import QUICK
 from pieces import At
 
 from relive.training import display, train
-from relive.training.callbacks import forecast
+from relive.training.callbacks import reporting
 from relive.training.loop import Loop
 
 
@@ -16,7 +16,7 @@ def test_a_slow_start_does_not_count_in_the_speed(monkeypatch, capsys):
     take_step = Loop.take_step
 
     def timed_step(loop):
-        clock[0] += 0.01 if loop.run.step else 1_000
+        clock[0] += 0.01 if loop.counters.step else 1_000
         return take_step(loop)
 
     monkeypatch.setattr(display, "time", SimpleNamespace(monotonic=lambda: clock[0]))
@@ -41,13 +41,15 @@ def test_a_long_run_says_once_how_long_it_will_take(settings, length, monkeypatc
     take_step = Loop.take_step
 
     def timed_step(loop):
-        step = loop.run.step
+        step = loop.counters.step
         episodes = take_step(loop)
-        seconds = 0.1 if loop.run.counters.updates else 0.001
-        clock[0] += (loop.run.step - step) * seconds + 1_000 * (step == QUICK["learning_starts"])
+        seconds = 0.1 if loop.counters.updates else 0.001
+        clock[0] += (loop.counters.step - step) * seconds + 1_000 * (
+            step == QUICK["learning_starts"]
+        )
         return episodes
 
-    monkeypatch.setattr(forecast, "time", SimpleNamespace(monotonic=lambda: clock[0]))
+    monkeypatch.setattr(reporting, "time", SimpleNamespace(monotonic=lambda: clock[0]))
     monkeypatch.setattr(Loop, "take_step", timed_step)
     train(**QUICK | settings, callbacks=[At(300, lambda run: run.stop())])
     said = [line for line in capsys.readouterr().out.splitlines() if "will take" in line]

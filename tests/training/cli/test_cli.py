@@ -5,7 +5,7 @@ from helpers import QUICK, TESTS, flags, relive, summary
 from PIL import Image
 
 from relive.configs.schema import FIELDS
-from relive.training.envs.witness import same_bytes
+from relive.training.envs.checking import same_bytes
 
 FAULTY = f"{TESTS}/envs.py:Faulty"
 

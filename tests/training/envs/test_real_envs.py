@@ -150,18 +150,15 @@ def test_a_score_is_the_envs_own_return_and_the_agent_learns_from_the_wrappers(c
     assert set(train(lambda: Doubled(Walk()), **QUICK).memory.transitions(n_step=1).reward) == {2}
 
 
-@pytest.mark.setting("eval_always_cut")
-def test_an_env_with_a_time_limit_is_played_to_its_end_and_any_cut_is_reported(capsys):
-    Path("long.toml").write_text(
-        "extends = 'general'\neval_always_cut = false\neval_max_steps = 20"
-    )
+def test_an_env_with_a_time_limit_is_played_to_its_end_and_any_cut_is_reported(capsys, monkeypatch):
+    monkeypatch.setattr("relive.training.evaluation.ENDLESS", 20)
     settings = {key: value for key, value in QUICK.items() if key != "eval_max_steps"}
     late = partial(Walk, giving(1, lambda k: 100 * (k == 30)), length=30)
     limited = lambda: gym.wrappers.TimeLimit(late(), 30)  # noqa: E731
-    whole = train(limited, "long.toml", **settings).summary
+    whole = train(limited, **settings).summary
     assert (whole["score"], whole["eval_cut_episodes"]) == (100, 0)
     with pytest.warns(UserWarning, match="2 of 2 evaluation episodes were cut"):
-        cut = train(partial(late, length=10**9), "long.toml", **settings)
+        cut = train(partial(late, length=10**9), **settings)
     assert (cut.summary["score"], cut.summary["eval_cut_episodes"]) == (0, 2)
     assert any(line.get("validation_cut_episodes") == 2 for line in metrics(cut.folder))
     assert train(limited, **settings, eval_max_steps=20).summary["eval_cut_episodes"] == 2

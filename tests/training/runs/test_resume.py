@@ -29,10 +29,9 @@ from helpers import (
 from relive.agents import DQN
 from relive.configs import ConfigError
 from relive.memory import ReplayMemory
-from relive.training import train
+from relive.training import files, train
 from relive.training.envs import player
 from relive.training.errors import RunError
-from relive.training.runs import folder
 from relive.training.studies import scores
 
 
@@ -85,7 +84,7 @@ def test_a_solved_run_stops_until_it_is_asked_to_go_further():
 
 def test_validations_wait_for_the_training_return_across_resumes():
     settings = QUICK | {"num_envs": 1, "validate_every": 100, "validate_above": 24}
-    lines = folder.read_metrics(in_legs("CartPole-v1", settings, range(150, 901, 150)).folder)
+    lines = files.read_metrics(in_legs("CartPole-v1", settings, range(150, 901, 150)).folder)
     returns, wanted, last = [], [], 0
     ends = {line["step"]: line["episode_return"] for line in lines if "episode_return" in line}
     for step in range(1, 901):
@@ -98,7 +97,7 @@ def test_validations_wait_for_the_training_return_across_resumes():
 
 def test_validations_wait_for_their_first_step():
     run = train(**QUICK | {"validate_every": 100, "validation_starts": 300}).folder
-    steps = [line["step"] for line in folder.read_metrics(run) if "validation_return" in line]
+    steps = [line["step"] for line in files.read_metrics(run) if "validation_return" in line]
     assert steps == [300, 400]
 
 
@@ -208,7 +207,7 @@ def test_a_full_disk_keeps_the_last_checkpoint(monkeypatch):
 def test_refusals_lose_nothing():
     train(**QUICK, out="run")
     before = {path: path.read_bytes() for path in Path("run").iterdir()}
-    with folder.locked(Path("run")), pytest.raises(RunError, match="another process"):
+    with files.locked(Path("run")), pytest.raises(RunError, match="another process"):
         train(out="run", resume=True)
     with pytest.raises(ConfigError, match="gamma is 0.99"):
         train(out="run", resume=True, gamma=0.5)

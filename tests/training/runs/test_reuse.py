@@ -13,8 +13,7 @@ from helpers import FIXTURES, QUICK, TESTS, metrics, relive, weights
 from pieces import At, interrupt
 
 from relive.agents import DQN
-from relive.configs import protocols
-from relive.training import evaluate, train
+from relive.training import evaluate, protocols, train
 from relive.training.errors import RunError
 from relive.training.studies import scores
 

@@ -8,14 +8,14 @@ import tomli_w
 from helpers import QUICK, TESTS, assert_same_run, needs_sealed_ray, summary
 
 from relive.training import train
-from relive.training.studies import cluster, plan
+from relive.training.studies import launching, plan
 
 from .study_parts import held_after
 
 
 def test_a_node_that_cannot_see_the_sweeps_folder_says_so():
     [job] = plan.jobs(seeds=[0])
-    assert "storage that all nodes share" in cluster.run_task(Path("elsewhere"), job)
+    assert "storage that all nodes share" in launching.run_task(Path("elsewhere"), job)
 
 
 @needs_sealed_ray

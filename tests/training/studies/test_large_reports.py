@@ -2,7 +2,7 @@
 
 import itertools
 
-from relive.training.studies import curves, heat_maps, tables
+from relive.training.studies import pictures, tables
 
 from .study_parts import row
 
@@ -15,13 +15,13 @@ def grid(rates, sizes):
 
 
 def test_fifty_protocols_get_a_titled_panel_each_and_no_legend():
-    [figure] = curves.pictures(grid([0.1, 0.2, 0.3, 0.4, 0.5], range(1, 11)))
+    [figure] = pictures.learning_curves(grid([0.1, 0.2, 0.3, 0.4, 0.5], range(1, 11)))
     assert len({axes.get_title("left") for axes in figure.axes}) == 50
     assert not any(axes.get_legend() for axes in figure.axes)
 
 
 def test_two_settings_make_a_heat_map_in_the_order_of_their_numbers():
-    [figure] = heat_maps.pictures(grid([0.01, 0.001], [128, 16, 8])[:-2])
+    [figure] = pictures.heat_maps(grid([0.01, 0.001], [128, 16, 8])[:-2])
     axes = figure.axes[0]
     assert [tick.get_text() for tick in axes.get_yticklabels()] == ["8", "16", "128"]
     assert [tick.get_text() for tick in axes.get_xticklabels()] == ["0.001", "0.01"]
@@ -29,7 +29,7 @@ def test_two_settings_make_a_heat_map_in_the_order_of_their_numbers():
 
 
 def test_one_setting_makes_none():
-    assert heat_maps.pictures(grid([0.01], [8, 16, 32])) == []
+    assert pictures.heat_maps(grid([0.01], [8, 16, 32])) == []
 
 
 def test_the_table_is_in_the_order_of_the_numbers_too():

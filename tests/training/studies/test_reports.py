@@ -10,9 +10,9 @@ import scipy.stats
 
 from relive.configs import load
 from relive.configs.files import to_toml
-from relive.configs.protocols import protocol_of
 from relive.training.cli import main
-from relive.training.studies import aggregates, curves, published, report, scores, tables
+from relive.training.protocols import protocol_of
+from relive.training.studies import pictures, published, report, scores, tables
 
 from .study_parts import row
 
@@ -66,12 +66,10 @@ def test_statistics_against_scipy():
     def trimmed(*samples, axis=-1):
         return scipy.stats.trim_mean(np.concatenate(samples, axis), 0.25, axis)
 
-    assert aggregates.interquartile_mean(games) == pytest.approx(trimmed(*games))
-    assert aggregates.median(games) == np.median(np.mean(games, axis=1))
+    assert tables.interquartile_mean(games) == pytest.approx(trimmed(*games))
+    assert tables.median(games) == np.median(np.mean(games, axis=1))
     theirs = scipy.stats.bootstrap(games, trimmed, method="percentile", rng=1).confidence_interval
-    assert aggregates.interval(aggregates.interquartile_mean, games) == pytest.approx(
-        theirs, rel=0.03
-    )
+    assert tables.interval(tables.interquartile_mean, games) == pytest.approx(theirs, rel=0.03)
 
 
 def test_unfinished_runs_count_in_no_mean():
@@ -118,7 +116,7 @@ def test_names_stay_text():
 
 
 def legend(rows):
-    [axes] = curves.draw(rows).axes
+    [axes] = pictures.draw_together(rows).axes
     return [text.get_text() for text in axes.get_legend().get_texts()]
 
 
@@ -133,7 +131,7 @@ def test_a_row_that_is_not_finished_counts_nowhere_even_with_a_score(status):
     assert line[5:] == clean["results"].lines[0][5:]
     assert made["aggregates"] == clean["aggregates"]
     assert made["incomplete"].lines == [("ALE/Freeway-v5", "der", 2, status)]
-    [axes] = curves.draw([*finished, spoiled]).axes
+    [axes] = pictures.draw_together([*finished, spoiled]).axes
     assert max(max(line.get_ydata()) for line in axes.lines) == 27.9  # The published star.
 
 

@@ -15,9 +15,9 @@ from helpers import QUICK, TESTS, flags, summary
 
 from relive.configs import load
 from relive.configs.files import to_toml
+from relive.training import files
 from relive.training.cli import main
-from relive.training.runs import folder
-from relive.training.studies import plan, processes, reproduce, scores, sweep, sweep_folder, worker
+from relive.training.studies import launching, plan, reproduce, scores, sweep, sweep_folder, worker
 
 from .study_parts import HOLD, held_after, held_processes, row
 
@@ -143,7 +143,7 @@ def one_run(**settings):
 )
 def test_a_worker_that_ends_without_a_summary_has_failed(monkeypatch, capsys, exit_code, cause):
     script = f"import os; print('error: only chatter', flush=True); os._exit({exit_code})"
-    monkeypatch.setattr(processes, "WORKER", [sys.executable, "-c", script])
+    monkeypatch.setattr(launching, "WORKER", [sys.executable, "-c", script])
     code, only = one_run()
     assert code == 1
     assert only.status.startswith(f"failed: {cause}")
@@ -155,7 +155,7 @@ def test_a_run_with_its_summary_is_finished_however_its_process_ends(monkeypatch
         "import json, pathlib, sys; run = pathlib.Path(*sys.argv[1:]); run.mkdir(); "
         "(run / 'summary.json').write_text(json.dumps({'steps': 400})); sys.exit(3)"
     )
-    monkeypatch.setattr(processes, "WORKER", [sys.executable, "-c", script])
+    monkeypatch.setattr(launching, "WORKER", [sys.executable, "-c", script])
     assert sweep.run(plan.jobs(seeds=[0], settings=QUICK), Path(), sweep.Where()) == 0
 
 
@@ -186,7 +186,7 @@ def test_a_worker_waits_for_the_lock_of_one_that_is_still_saving(monkeypatch, gi
     [job] = plan.jobs(seeds=[0], settings=QUICK)
     sweep.run([job], Path(), sweep.Where())
     with contextlib.ExitStack() as lock:
-        lock.enter_context(folder.locked(Path(job.name)))
+        lock.enter_context(files.locked(Path(job.name)))
         with monkeypatch.context() as impatient:
             impatient.setattr(worker, "SECONDS_TO_WAIT_FOR_LOCK", 0)
             worker.attempt(Path(), job.name)

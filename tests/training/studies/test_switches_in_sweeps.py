@@ -11,7 +11,7 @@ from relive.configs.files import to_toml
 from relive.training import train
 from relive.training.errors import RunError
 from relive.training.studies import estimate, plan, scores, sweep, worker
-from relive.training.studies.varied import varied
+from relive.training.studies.rows import varied
 
 BITS = f"{ROOT}/examples/bit_flipping.py:BitFlipping"
 OFFLINE = {"offline": True, "preload": "log.relive", "steps": 20, "hidden": [8]}
@@ -67,7 +67,8 @@ def test_a_run_from_before_a_change_to_its_preset_keeps_its_settings_and_its_nam
     Path("run").mkdir()
     Path("run/config.toml").write_text(to_toml(earlier))
     assert sweep.settings.for_resumed_run(Path("run"), "der", {}, False).skip_newest == 0
-    assert not sweep._is_finished(plan.Job("run", load("der")), Path())
+    job = sweep.as_it_began(plan.Job("run", load("der"), preset="der"), Path())
+    assert job.config == earlier and not sweep._is_finished(job, Path())
     assert scores.unstarted(earlier).protocol == "der"
     assert scores.unstarted(load("der", skip_newest=0)).protocol == "der skip_newest=0"
 
@@ -79,7 +80,8 @@ def test_an_atari_run_of_the_first_release_keeps_its_settings_and_its_name(sourc
     Path("run/config.toml").write_text(to_toml(earlier))
     resumed = sweep.settings.for_resumed_run(Path("run"), source, {}, False)
     assert {key: getattr(resumed, key) for key in FIRST_ATARI} == FIRST_ATARI
-    assert not sweep._is_finished(plan.Job("run", load("atari")), Path())
+    job = sweep.as_it_began(plan.Job("run", load("atari"), preset=source), Path())
+    assert job.config == earlier and not sweep._is_finished(job, Path())
 
 
 def test_reports_keep_the_two_versions_of_atari_apart():

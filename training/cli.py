@@ -1,0 +1,348 @@
+"""The `relive` command. Each subcommand imports torch only once it runs."""
+
+import argparse
+import io
+import os
+import re
+import statistics
+import sys
+import warnings
+from collections.abc import Sequence
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from ..configs.listing import in_full, overview
+from . import flags
+from .errors import RunError, Stopped, describe
+from .flags import Parser
+
+EXPECTED = (RunError, ValueError, TypeError, OSError, MemoryError)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command, and return its exit code.
+
+    Args:
+        argv: The words after `relive`. By default, those of this process.
+
+    Examples:
+        >>> main(["presets"])
+        atari ...
+        0
+    """
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Windows would write a file in its code page.
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
+    arguments = _parser().parse_args(argv)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = _warn_once(set())
+            return arguments.command(arguments) or 0
+    except KeyboardInterrupt as stop:
+        print(str(stop) or "Interrupted.", file=sys.stderr)
+        return 128 + (stop.signal_number if isinstance(stop, Stopped) else 2)
+    except BrokenPipeError:
+        return 1
+    except Exception as error:
+        if os.environ.get("RELIVE_DEBUG"):
+            raise
+        hint = "" if isinstance(error, EXPECTED) else "\nSet RELIVE_DEBUG=1 for the traceback."
+        print(f"error: {describe(error)}{hint}", file=sys.stderr)
+        return 1
+
+
+def _warn_once(seen: set[str]) -> Any:
+    def show(message: Warning | str, *where: Any) -> None:
+        if str(message) not in seen:
+            seen.add(str(message))
+            plain = re.sub(r"\x1b\[\d+m(WARN: )?", "", str(message))  # Gymnasium colours its own.
+            print(f"warning: {plain}", file=sys.stderr)
+
+    return show
+
+
+def _parser() -> Parser:
+    parser = Parser(prog="relive", description="Train, score and compare DQN agents.")
+    parser.add_argument("--version", action="version", version=f"relive {version('relive-rl')}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, (command, add_arguments) in COMMANDS.items():
+        about = command.__doc__
+        own = commands.add_parser(name, help=about, description=about, prog=f"relive {name}")
+        own.set_defaults(command=command)
+        add_arguments(own)
+    return parser
+
+
+def _train_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "relive train [PRESET or FILE.toml] [--resume DIR] [settings]"
+    parser.add_argument(
+        "preset", nargs="?", help="see `relive presets`; by default the env picks one"
+    )
+    parser.add_argument(
+        "--resume", metavar="DIR", help="continue this run; --steps takes it further"
+    )
+    flags.add_trust(parser)
+    flags.add_settings(parser)
+
+
+def _train(arguments: argparse.Namespace) -> None:
+    """Train an agent. With no arguments, on CartPole."""
+    from .files import read_config
+    from .trainer import train
+
+    settings = flags.given_settings(arguments)
+    if arguments.resume is not None:
+        if "out" in settings:
+            raise RunError("a run resumes in its own folder. Leave --out away, or copy the folder.")
+        read_config(Path(arguments.resume))
+        settings |= {"out": arguments.resume, "resume": True}
+    train(preset=arguments.preset, trust=arguments.trust, **settings)
+
+
+def _presets_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("name", nargs="?", help="show this one in full")
+
+
+def _presets(arguments: argparse.Namespace) -> None:
+    """List the presets, or show one in full."""
+    print(in_full(arguments.name) if arguments.name else overview())
+
+
+def _check_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "relive check ENV [--preset NAME] [settings]"
+    parser.add_argument("env", metavar="ENV")
+    parser.add_argument("--preset", help="a preset or a TOML file; by default the env picks one")
+    flags.add_settings(parser, without=("env",))
+
+
+def _check(arguments: argparse.Namespace) -> int:
+    """Play an env through the real pipeline, and name its faults."""
+    from .envs.checking import check
+    from .settings import for_new_run
+
+    is_sound = check(for_new_run(arguments.preset, flags.given_settings(arguments)))
+    return 0 if is_sound else 1
+
+
+# The setting behind each flag.
+SETTINGS = {
+    "env": "eval_env",
+    "env_kwargs": "eval_env_kwargs",
+    "episodes": "eval_episodes",
+    "epsilon": "eval_epsilon",
+    "max_steps": "eval_max_steps",
+    "log_info": "log_info",
+    "seed": "seed",
+    "device": "device",
+}
+
+
+def _eval_arguments(parser: argparse.ArgumentParser) -> None:
+    as_in_run = "by default as in the run's own evaluation"
+    parser.add_argument("run", metavar="DIR", type=Path, help="a run's folder, or a model file")
+    parser.add_argument("--env", metavar="ENV", help="score on this env, with the run's wrappers")
+    parser.add_argument("--env-kwargs", metavar="TABLE", help="its keyword arguments")
+    parser.add_argument("--episodes", metavar="N", help=as_in_run)
+    parser.add_argument("--epsilon", metavar="X", help=as_in_run)
+    parser.add_argument("--max-steps", metavar="N", help="cut episodes at this length")
+    parser.add_argument("--log-info", metavar="LIST", help="keys of info to report")
+    parser.add_argument("--seed", metavar="N", help="by default the run's own")
+    parser.add_argument("--device", default="auto")
+    flags.add_trust(parser)
+    parser.add_argument(
+        "--video", metavar="FILE", type=Path, help="record an episode as .gif or .mp4"
+    )
+
+
+def _eval(arguments: argparse.Namespace) -> None:
+    """Score a saved agent, and record it playing."""
+    from . import evaluation, files, models
+    from .evaluation import count_cuts, info_means
+    from .schedules import EVALUATION, generator
+    from .system import torch_settings
+
+    given = {key: getattr(arguments, flag) for flag, key in SETTINGS.items()}
+    settings = {key: flags.parse(key, text) for key, text in given.items() if text is not None}
+    code = ["wrappers", *(() if "eval_env" in settings else ("env", "eval_env"))]
+    agent = models.load_agent(arguments.run, settings["device"], arguments.trust, code)
+    evaluator = _evaluator(arguments.run, agent, settings)
+    config = evaluator.factory.config
+    if not (config.eval_episodes or arguments.video):
+        raise RunError("there are no episodes to play. Give --episodes a number above 0.")
+    with torch_settings(config.threads or 1, config.seed):
+        if arguments.video:
+            total = evaluation.record_video(agent, evaluator.factory, arguments.video)
+            print(f"Wrote {arguments.video}, an episode with return {total:.6g}")
+        episodes = evaluator.score(agent, generator(config, EVALUATION), config.eval_episodes)
+    if returns := [episode.total_reward for episode in episodes]:
+        print(
+            f"{config.env}: mean {statistics.fmean(returns):.6g} over {len(returns)} episodes, "
+            f"from {min(returns):.6g} to {max(returns):.6g} (epsilon {config.eval_epsilon:g})"
+        )
+        for line in files.score_details(
+            info_means(episodes, config.log_info), count_cuts(episodes)
+        ):
+            print(line)
+
+
+def _evaluator(source: Path, agent: Any, settings: dict[str, Any]) -> Any:
+    """With the settings of the agent's run or, for a model file alone, with those that it holds."""
+    from ..configs.privacy import NAMELESS
+    from . import files, models
+    from .envs.factory import EnvFactory
+    from .evaluation import Evaluator, evaluator_for, scored_config
+
+    path = models.folder_of(source)
+    if path is None:
+        if "eval_env" not in settings:
+            raise RunError(
+                f"{source} is not one of the model*.safetensors files in a run's folder, so its "
+                "env is unknown. Name the env to play with --env."
+            )
+        env = settings.pop("eval_env")
+        return evaluator_for(
+            agent, env, {"env_kwargs": settings.pop("eval_env_kwargs", {})} | settings
+        )
+    if "eval_env" in settings:
+        settings = {"eval_env_kwargs": {}} | settings
+    if not (files.read_config(path).has_an_env or "eval_env" in settings):
+        raise RunError("this run learned offline, without an env. Name one with --env.")
+    config = scored_config(files.read_config(path, **settings))
+    if config.env == NAMELESS:
+        raise RunError("this run's env came from Python. Name it with --env file.py:callable.")
+    return Evaluator(EnvFactory(config))
+
+
+def _export_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", metavar="DIR", type=Path, help="a run's folder, or a model file")
+    parser.add_argument("--out", metavar="FILE", type=Path, required=True, help=".onnx or .pt2")
+    flags.add_trust(parser)
+
+
+def _export(arguments: argparse.Namespace) -> None:
+    """Write an agent as a file that gives its Q-values without Relive."""
+    from ..agents.export import SETUP
+    from . import models
+
+    agent = models.load_agent(arguments.run, "cpu", arguments.trust)
+    agent.export(arguments.out)
+    print(f"Wrote {arguments.out}. It takes a batch of observations and gives their Q-values.")
+    if agent.config.recurrent:
+        print(
+            f"It also takes a state of {agent.config.recurrent_units} floats for each, which is "
+            "zeros at an episode's start, and gives the next state."
+        )
+    if agent.env_setup.get("settings", {}).get("wrappers") or agent.env_setup.get("statistics"):
+        print(f"Give it observations as the run's wrappers did. Its metadata has them, as {SETUP}.")
+
+
+def _plot_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("runs", metavar="DIR", nargs="+", type=Path)
+    parser.add_argument(
+        "--out", metavar="FILE", type=Path, help="png, svg or pdf; by default comparison.png"
+    )
+
+
+def _plot(arguments: argparse.Namespace) -> None:
+    """Draw the learning curves of runs in one picture."""
+    from . import files, plots
+
+    out = arguments.out or files.free_path(Path("comparison.png"), plots.is_ours)
+    plots.plot_runs(arguments.runs, out)
+    print(f"Wrote {out}")
+
+
+def _sweep_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "relive sweep [FILE.toml] [--presets ...] [--envs ...] [settings]"
+    parser.add_argument(
+        "file", nargs="?", type=Path, help="presets, envs, seeds, [vary], [settings]"
+    )
+    parser.add_argument("--presets", nargs="+", help="by default each env picks one")
+    parser.add_argument("--envs", nargs="+", help="ids, or classic, minatar, atari-100k, atari-57")
+    parser.add_argument("--seeds", nargs="+", type=int, help="by default 0 1 2")
+    parser.add_argument("--vary", action="append", metavar="KEY=LIST", help="as n_step=[1,3]")
+    add_where(parser)
+    flags.add_settings(parser, without=("env", "seed", "out", "threads", "device"))
+
+
+def _sweep(arguments: argparse.Namespace) -> int:
+    """Train every combination of presets, envs, seeds and settings, and skip finished runs."""
+    from .studies import plan, sweep
+
+    spec = plan.read_file(arguments.file) if arguments.file else {}
+    for key in ("presets", "envs", "seeds"):
+        if given := getattr(arguments, key):
+            spec[key] = given
+    spec["settings"] = spec.get("settings", {}) | flags.given_settings(arguments)
+    spec["vary"] = spec.get("vary", {}) | dict(map(flags.parse_list, arguments.vary or ()))
+    return sweep.run(plan.jobs(**spec), arguments.folder or Path("runs/sweep"), where(arguments))
+
+
+def add_where(parser: argparse.ArgumentParser) -> None:
+    """The arguments that say where the runs of a study go."""
+    parser.add_argument("--out", dest="folder", type=Path, help="by default under runs/")
+    parser.add_argument("--jobs", type=int, help="runs at a time; by default as the cores allow")
+    parser.add_argument("--ray", metavar="ADDRESS", help="run on this Ray cluster")
+    parser.add_argument("--gpus", type=float, default=0, help="on Ray, each run's share of a GPU")
+    parser.add_argument(
+        "--dry-run", action="store_true", help="only estimate time, memory and disk"
+    )
+    flags.add_setting(parser, "threads", "CPU threads for each run; by default 1")
+    flags.add_setting(parser, "device")
+
+
+def where(arguments: argparse.Namespace) -> Any:
+    """What those arguments say."""
+    from .studies.sweep import Where
+
+    return Where(arguments.jobs, arguments.ray, arguments.gpus, arguments.dry_run)
+
+
+def _reproduce_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("name", help="classic, minatar, der or dopamine")
+    parser.add_argument("--table", type=Path, help="add scores to this CSV, and skip its runs")
+    parser.add_argument("--repeat", action="store_true", help="run those in the table too")
+    add_where(parser)
+
+
+def _reproduce(arguments: argparse.Namespace) -> int:
+    """Run a study of published baselines, and report on it."""
+    from .studies.reproduce import reproduce
+
+    folder = arguments.folder or Path("runs", arguments.name)
+    settings = flags.given_settings(arguments)
+    return reproduce(
+        arguments.name, settings, folder, arguments.table, arguments.repeat, where(arguments)
+    )
+
+
+def _report_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "source", metavar="DIR", type=Path, help="a folder of runs, or a CSV of scores"
+    )
+    parser.add_argument("--out", type=Path, help="a folder or an HTML file; by default beside it")
+
+
+def _report(arguments: argparse.Namespace) -> None:
+    """Write one page that compares runs with each other and with published scores."""
+    from .studies import report, scores
+
+    source = arguments.source
+    rows = scores.read_table(source) if source.is_file() else scores.collect(source)
+    report.write(rows, arguments.out or (source.parent if source.is_file() else source))
+
+
+COMMANDS = {
+    "train": (_train, _train_arguments),
+    "presets": (_presets, _presets_arguments),
+    "check": (_check, _check_arguments),
+    "eval": (_eval, _eval_arguments),
+    "export": (_export, _export_arguments),
+    "plot": (_plot, _plot_arguments),
+    "sweep": (_sweep, _sweep_arguments),
+    "reproduce": (_reproduce, _reproduce_arguments),
+    "report": (_report, _report_arguments),
+}
+
+if __name__ == "__main__":
+    sys.exit(main())
