@@ -19,7 +19,7 @@ RENAME_WAITS = (0.01, 0.05, 0.2, 0.5)  # Seconds.
 
 @contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
-    """A file to write, which takes the place of `path` only once it is complete and on disk."""
+    """Yield a file to write, which replaces `path` only once it is complete and on disk."""
     target = Path(path).resolve()
     if not target.parent.is_dir():
         raise FileNotFoundError(f"cannot write {path}: create the folder {target.parent} first")

@@ -1,13 +1,16 @@
-"""What a memory returns."""
+"""The `Batch` of transitions that a memory returns."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from .nest import Nest, map_leaves
 from .rows import NONE
+
+if TYPE_CHECKING:
+    import torch
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -58,7 +61,7 @@ class Batch:
         return len(self.key)
 
     def __repr__(self) -> str:
-        """The dtype and shape of one row of each column, and not its thousands of values."""
+        """Show the dtype and shape of one row of each column, and not its thousands of values."""
         kinds = self.map(kind_of_rows)
         names = [name for name in ("obs", "action", "extras") if getattr(kinds, name)]
         columns = "".join(f", {name}={getattr(kinds, name)}" for name in names).replace("'", "")
@@ -66,12 +69,12 @@ class Batch:
         return f"Batch({len(self) if np.ndim(self.key) else 1} {rows}{columns})"
 
     def __getitem__(self, rows: Any) -> "Batch":
-        """Some rows, chosen as in an array: `batch[:8]`, `batch[batch.reward > 0]`."""
+        """Return some rows, chosen as in an array: `batch[:8]`, `batch[batch.reward > 0]`."""
         return self.map(lambda array: array[rows])
 
     @staticmethod
     def join(batches: "Sequence[Batch]") -> "Batch":
-        """One batch with the rows of all, in order. They must have the same columns."""
+        """Concatenate batches that have the same columns, in order."""
         kinds = [batch.map(kind_of_rows) for batch in batches]
         if not kinds:
             raise ValueError("there must be at least one batch to join")
@@ -84,18 +87,18 @@ class Batch:
         return Batch(*[map_leaves(_joined, *column) for column in columns])
 
     def map(self, function: Callable[[Any], Any]) -> "Batch":
-        """A batch with `function` applied to every array, such as `np.copy`."""
+        """Return a batch with `function` applied to every array, such as `np.copy`."""
         return Batch(*[map_leaves(function, getattr(self, name)) for name in self.__slots__])
 
-    def to(self, device: Any) -> "Batch":
-        """The same batch as torch tensors on `device`, with the same dtypes."""
+    def to(self, device: "torch.device | str") -> "Batch":
+        """Return the same batch as torch tensors on `device`, with the same dtypes."""
         import torch
 
         return self.map(lambda array: torch.as_tensor(array, device=device))
 
 
 def as_sequences(steps: Batch, mask: np.ndarray) -> Batch:
-    """The rows of `steps`, in order, at the places that a mask of (sequences, steps) marks."""
+    """Spread the rows of `steps`, in order, over a mask of (sequences, steps). Pad with zeros."""
 
     def padded(real: np.ndarray) -> np.ndarray:
         array = np.zeros(mask.shape + real.shape[1:], real.dtype)
@@ -109,7 +112,7 @@ def as_sequences(steps: Batch, mask: np.ndarray) -> Batch:
 
 
 def kind_of_rows(array: Any) -> str:
-    """Such as "uint8[4, 84, 84]"."""
+    """Describe the dtype and shape of one row, such as "uint8[4, 84, 84]"."""
     return f"{array.dtype}{list(array.shape[1:])}"
 
 

@@ -1,4 +1,4 @@
-"""Checks on what callers pass in. Compiled code trusts its arguments, so these come first."""
+"""Checks on callers' values and on the RAM. They come first, as compiled code checks nothing."""
 
 import math
 import operator
@@ -16,7 +16,7 @@ MAX_REWARD = float(np.finfo(np.float32).max)
 
 
 def count(name: str, value: Any, low: int = 1, high: float = math.inf) -> int:
-    """`value` as an int from `low` to `high`. A whole float such as 1e6 will do."""
+    """Return `value` as an int from `low` to `high`. A whole float such as 1e6 will do."""
     if type(value) is not int:
         whole = isinstance(value, float) and value.is_integer()
         if isinstance(value, bool) or not (whole or hasattr(value, "__index__")):
@@ -29,15 +29,15 @@ def count(name: str, value: Any, low: int = 1, high: float = math.inf) -> int:
     return value
 
 
-def fraction(name: str, value: Any) -> float:
-    """`value` as a float from 0 to 1."""
+def fraction(name: str, value: object) -> float:
+    """Return `value` as a float from 0 to 1."""
     if not isinstance(value, float | int | np.number) or not 0 <= value <= 1:
         raise ValueError(f"{name} must be a number from 0 to 1, not {value!r}")
     return float(value)
 
 
 def as_array(value: Any, name: str) -> np.ndarray:
-    """An array of numbers, from an array, a number, a list or a tensor on any device."""
+    """Convert an array, a number, a list or a tensor on any device to an array of numbers."""
     try:
         array = np.asarray(_without_tensors(value))
     except ValueError:
@@ -64,7 +64,7 @@ def _without_tensors(value: Any) -> Any:
 
 
 def per_step(name: str, value: Any, batch: tuple[int, ...]) -> np.ndarray:
-    """One real number for each step, given as a scalar, a vector or a column."""
+    """Return one real number for each step, from a scalar, a vector or a column."""
     if type(value) is np.ndarray and value.shape == batch and value.dtype.kind in "bif":
         return value
     array = as_array(value, name)
@@ -78,7 +78,7 @@ def per_step(name: str, value: Any, batch: tuple[int, ...]) -> np.ndarray:
 
 
 def rewards(value: Any, batch: tuple[int, ...]) -> np.ndarray:
-    """One reward for each step, each finite as a float32."""
+    """Return one reward for each step, each finite as a float32."""
     array = per_step("reward", value, batch)
     if array.size <= 64 and sum(map(abs, array.ravel().tolist())) <= MAX_REWARD:  # The quick way.
         return array
@@ -92,7 +92,7 @@ def rewards(value: Any, batch: tuple[int, ...]) -> np.ndarray:
 
 
 def flags(name: str, value: Any, batch: tuple[int, ...]) -> np.ndarray:
-    """One bool for each step. The numbers 0 and 1 will do."""
+    """Return one bool for each step. The numbers 0 and 1 will do."""
     if type(value) is np.ndarray and value.dtype.kind == "b" and value.shape == batch:
         return value
     array = per_step(name, value, batch)
@@ -104,7 +104,7 @@ def flags(name: str, value: Any, batch: tuple[int, ...]) -> np.ndarray:
 
 
 def total_ram() -> int:
-    """The machine's memory, or the container's share of it."""
+    """Return the machine's memory, or the container's share of it."""
     try:
         limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
     except (OSError, ValueError):
@@ -113,7 +113,7 @@ def total_ram() -> int:
 
 
 def free_ram() -> int:
-    """The bytes that this process can still take."""
+    """Return the bytes that this process can still take."""
     unused = total_ram() - psutil.Process().memory_info().rss
     return min(psutil.virtual_memory().available, unused)
 
@@ -128,7 +128,7 @@ def require_ram(nbytes: int, what: str) -> None:
 
 
 def in_units(nbytes: float) -> str:
-    """Such as "1.5 GB", to three digits."""
+    """Format a size to three digits, such as "1.5 GB"."""
     for unit in ("B", "kB", "MB", "GB"):
         if nbytes < 999.5:
             return f"{nbytes:.3g} {unit}"

@@ -13,8 +13,6 @@ Frames and records are named by address here. `heap` is the pair (address, shift
 with id i lies at `address + (i << shift)`.
 """
 
-from typing import Any
-
 import numpy as np
 
 from .compiled import (
@@ -30,18 +28,18 @@ from .compiled import (
     prefetch,
     store32,
 )
+from .rows import NONE
 
 SIZE, BASE, DEBT, HEADER = 0, 4, 8, 12
 MAX_CHAIN = 8
 MAX_DISTANCE = 4095
 SLACK = 32  # Bytes past the end of every buffer, for operations that touch 16 at a time.
-NONE = -1
 Heap = tuple[int, int]
 
 
 @helper
 def _make_patch(patch: int, new: int, old: int, size: int) -> int:
-    """Write the patch from `old` to `new`. Returns its size, or NONE if it saves too little."""
+    """Write the patch from `old` to `new`. Return its size, or NONE if it saves too little."""
     at = start = written = places = 0
     far_end = patch + 2 * size  # Where the places are collected, backwards.
     while at < size:
@@ -85,14 +83,14 @@ def _address(heap: Heap, frame_id: int) -> int:
 
 @helper
 def _base(heap: Heap, frame_id: int, size: int) -> int:
-    """The id of the frame that this one patches, or NONE for a key."""
+    """Return the id of the frame that this one patches, or NONE for a key."""
     record = _address(heap, frame_id)
     return NONE if load32(record + SIZE) == size else load32(record + BASE)
 
 
 @helper
 def _encode(heap: Heap, record: int, frame: int, size: int, old: int, old_id: int) -> int:
-    """Write the record for `frame`, which follows the frame `old`. Returns the record's size."""
+    """Write the record for `frame`, which follows the frame `old`. Return the record's size."""
     written, base, debt = NONE, old_id, 0
     if old_id != NONE:
         key, chain, debt = old_id, 0, load32(_address(heap, old_id) + DEBT)
@@ -114,7 +112,9 @@ def _encode(heap: Heap, record: int, frame: int, size: int, old: int, old_id: in
 
 
 @helper
-def _decode(heap: Heap, leaf: Any, ids: np.ndarray, targets: np.ndarray, chain: np.ndarray) -> None:
+def _decode(
+    heap: Heap, leaf: np.record, ids: np.ndarray, targets: np.ndarray, chain: np.ndarray
+) -> None:
     """Write each frame of `ids` to its target, starting from one already written if that helps."""
     for j in range(len(ids)):
         frame_id, source, patches = ids[j], NONE, 0
@@ -146,8 +146,8 @@ def _touch_headers(heap: Heap, size: int, ids: np.ndarray) -> None:
 
 
 @helper
-def _allocate(space: Any, blocks: np.ndarray, size: int) -> int:
-    """The id of `size` fresh bytes. The caller has made sure that enough blocks are free."""
+def _allocate(space: np.record, blocks: np.ndarray, size: int) -> int:
+    """Take `size` fresh bytes and return their id. The caller sees that enough blocks are free."""
     units = max(1, (size + (1 << space.shift) - 1) >> space.shift)
     if space.cursor + units > space.end:
         space.free -= 1
@@ -158,7 +158,9 @@ def _allocate(space: Any, blocks: np.ndarray, size: int) -> int:
 
 
 @helper
-def _stamp(heap: Heap, space: Any, blocks: np.ndarray, leaf: Any, frame_id: int, key: int) -> None:
+def _stamp(
+    heap: Heap, space: np.record, blocks: np.ndarray, leaf: np.record, frame_id: int, key: int
+) -> None:
     """Note that the row `key` needs this frame, and so every frame that it is a patch on."""
     while frame_id != NONE:
         block = blocks[np.uint32(frame_id) // np.uint32(space.block_units)]
@@ -168,7 +170,7 @@ def _stamp(heap: Heap, space: Any, blocks: np.ndarray, leaf: Any, frame_id: int,
 
 @helper
 def _store_stack(
-    heap: Heap, space: Any, blocks: np.ndarray, leaf: Any, scratch: int,
+    heap: Heap, space: np.record, blocks: np.ndarray, leaf: np.record, scratch: int,
     new: int, new_ids: np.ndarray, old: int, old_ids: np.ndarray, moved: int,
 ) -> None:  # fmt: skip
     """Give ids to the frames at `new`, which probably are those at `old` moved on by `moved`.
@@ -243,9 +245,9 @@ def write_frames(
 
 @helper
 def _copy_bare(
-    heap: Heap, leaf: Any, ids: np.ndarray, side: int, slots: np.ndarray, target: int
+    heap: Heap, leaf: np.record, ids: np.ndarray, side: int, slots: np.ndarray, target: int
 ) -> None:
-    """Frames that are not packed need no decoding."""
+    """Copy one side's frames of the rows at `slots` to `target`, for a leaf that is not packed."""
     for slot in slots:
         for j in range(leaf.frames):
             source = _address(heap, np.int64(ids[slot, side, leaf.column + j]))
@@ -298,9 +300,9 @@ def _patch_is_sound(record: int, size: int) -> bool:
 
 @helper
 def _chain_is_sound(
-    heap: Heap, space: Any, blocks: int, leaf: Any, frame_id: int, seen: np.ndarray
+    heap: Heap, space: np.record, blocks: int, leaf: np.record, frame_id: int, seen: np.ndarray
 ) -> bool:
-    """Whether decoding this frame stays inside the heap, its blocks and the frame."""
+    """Return whether decoding this frame stays inside the heap, its blocks and the frame."""
     for _ in range(MAX_CHAIN + 1):
         room = (space.block_units - frame_id % space.block_units) << space.shift
         if frame_id >= blocks * space.block_units:

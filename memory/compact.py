@@ -1,4 +1,4 @@
-"""The newest rows of a compact memory, whose frames are still patches in a heap.
+"""The store of a compact memory, which packs all but its newest rows into zstd segments.
 
 Packing changes nothing that a reader sees, and takes effect in one assignment. So it can be
 interrupted or fail anywhere, as it does on a full disk.
@@ -6,22 +6,28 @@ interrupted or fail anywhere, as it does on a full disk.
 
 import io
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from . import codec, segments
 from .compiled import kernel
-from .directory import Blob, Directory
+from .directory import Blob, Directory, FileBlob
 from .frames import Frames
 from .layout import Layout
 from .rows import NONE, ROW, Rows, append
 from .segments import Dictionary, Groups, Segment, Segments
 from .store import Store, drop_lost_links
 
+SEGMENT_ROWS = 1024
+SEGMENT_BYTES = 2**26  # Of new frames, which are all unpacked at once to be packed.
+
 
 class Newest:
-    """Its rows have consecutive keys from `first_key`. A row's place is its distance from that."""
+    """The rows that are not yet packed, whose frames are still patches in a heap.
+
+    They have consecutive keys from `first_key`. A row's place is its distance from that.
+    """
 
     def __init__(self, layout: Layout, size: int, compress: bool, first_key: int) -> None:
         self.first_key = first_key
@@ -39,7 +45,7 @@ class Newest:
         return self.frames.nbytes + self.ids.nbytes + self.episodes.nbytes
 
     def groups(self, leaf: int) -> tuple[np.ndarray, np.ndarray]:
-        """A leaf's frames, each once and episode by episode, as a row of bytes for each group.
+        """Return a leaf's distinct frames, episode by episode, as a row of bytes for each group.
 
         Also returns the frames' numbers in that order, in the shape of the leaf's `ids`.
         """
@@ -55,11 +61,12 @@ class Newest:
         return self._decoded(leaf, padded).reshape(len(padded) // size, size * nbytes), numbers
 
     def _decoded(self, leaf: int, ids: np.ndarray) -> np.ndarray:
-        """The codec reads pairs, so the first half stand for obs and the rest for next_obs."""
+        """Return the bytes of the frames `ids` of one leaf."""
         single = self.frames.leaves[leaf : leaf + 1].copy()
         single["frames"] = 1
         single["column"] = 0
         nbytes = single["nbytes"].item()
+        # The codec reads pairs, so the first half stand for obs and the rest for next_obs.
         pairs = np.ascontiguousarray(
             np.pad(ids, (0, len(ids) % 2), "edge").reshape(2, -1, 1).swapaxes(0, 1)
         )
@@ -71,19 +78,18 @@ class Newest:
         return out[: len(ids) * nbytes]
 
 
-SEGMENT_ROWS = 1024
-SEGMENT_BYTES = 2**26  # Of new frames, which are all unpacked at once to be packed.
-
-
 class Levels(NamedTuple):
-    """Every row is in one of the two."""
+    """The two places that a compact store has for frames. Every row is in one of them."""
 
     packed: Segments
     newest: Newest
 
 
 class CompactStore(Store):
-    """A packed row's `ids` are the numbers of its frames in its segment."""
+    """A store that packs its frames into segments, in the RAM or in a directory.
+
+    A packed row's `ids` are the numbers of its frames in its segment.
+    """
 
     ID = np.uint16
 
@@ -103,6 +109,7 @@ class CompactStore(Store):
         self._retraining = segments.Retraining()
 
     def _new_frames(self, compress: bool) -> "CompactStore":  # type: ignore[override]
+        """Start with no frames. The store itself answers for them, as they are in two places."""
         self.set_packed(Segments([]))
         return self
 
@@ -124,7 +131,7 @@ class CompactStore(Store):
         return int(self.recent_bytes_per_row(0, 0) * len(self.rows))
 
     def recent_bytes_per_row(self, nbytes: int, next_key: int) -> float:
-        """The RAM that a row's frames took in the newest segments."""
+        """Return the RAM that a row's frames took in the newest segments."""
         recent = self.levels.packed.list[-8:]
         rows = sum(segment.end_key - segment.first_key for segment in recent)
         return sum(segment.body.nbytes for segment in recent) / max(1, rows)
@@ -153,12 +160,12 @@ class CompactStore(Store):
         )  # fmt: skip
 
     def pack_ahead_of(self, count: int) -> None:
-        """Write to the disk before a batch and not in its middle, in case the disk is full."""
+        """Pack now if `count` more rows would force it, so a full disk refuses the whole batch."""
         if self.directory and count <= self._size < len(self.levels.newest) + count:
             self.pack()
 
     def _check_links_to_packed_rows(self, count: int) -> None:
-        """A step continues a row only if its obs is that row's next_obs, byte for byte."""
+        """Unlink each staged step whose obs is not its packed row's next_obs, byte for byte."""
         previous = self._staging.steps["previous"]
         boundary = self.levels.newest.first_key
         for i, key in enumerate(previous[:count].tolist()):
@@ -175,12 +182,13 @@ class CompactStore(Store):
         before = self.levels.packed
         packed = before.from_key(self.rows.oldest_key)
         if len(self.levels.newest):
-            packed = packed.with_newest(self._segment_on_the_shelf())
+            packed = packed.with_newest(self._store_newest())
         self.set_packed(packed)
         if self.directory and packed.oldest_file is not before.oldest_file:
-            self.directory.tidy(self.pieces)
+            self.directory.tidy(self.blobs)
 
-    def _segment_on_the_shelf(self) -> Segment:
+    def _store_newest(self) -> Segment:
+        """Pack the newest rows into the RAM or the directory, training dictionaries if due."""
         may_train = self._retraining.is_due and self.rows.capacity >= 4 * self._size
         trains = may_train and 2 * len(self.levels.newest) > self._size
         segment = self.newest_as_segment(self.directory.put if self.directory else Blob, trains)
@@ -210,10 +218,10 @@ class CompactStore(Store):
         return Segment(newest.first_key, end_key, put(body), all_groups, None)
 
     @property
-    def pieces(self) -> list[Blob]:
-        """All that the rows need, and the dictionaries that the next segment will use."""
-        in_use = [piece for segment in self.levels.packed.list for piece in segment.pieces]
-        return in_use + [each.piece for each in self._dictionaries if each]
+    def blobs(self) -> list[FileBlob]:
+        """What a directory must keep: all that the rows need, and the dictionaries in use."""
+        in_use = [blob for segment in self.levels.packed.list for blob in segment.blobs]
+        return cast(list[FileBlob], in_use + [each.blob for each in self._dictionaries if each])
 
     def forget_frames_from(self, key: int) -> None:
         """Drop what only the rows from `key` on have needed."""
@@ -279,7 +287,7 @@ def _write(
 
 
 def write_head(store: Store, segment: Segment) -> bytes:
-    """The head of those of the segment's rows that the memory still holds."""
+    """Return a segment's head: the rows of it that the memory still holds, and its groups."""
     slots = np.arange(max(segment.first_key, store.rows.oldest_key), segment.end_key)
     slots %= store.rows.capacity
     sizes = np.array([len(slots), *(len(groups.checksums) for groups in segment.groups)], np.int64)
@@ -294,7 +302,7 @@ def write_head(store: Store, segment: Segment) -> bytes:
 def read_head(
     data: bytes, store: Store, wanted: range, body_size: int, dictionaries: list[Dictionary | None]
 ) -> tuple[int, list[Groups]]:
-    """Put the rows whose keys are `wanted` in the store. Returns their number, and the groups."""
+    """Put the rows whose keys are `wanted` in the store. Return their number, and the groups."""
     source = io.BytesIO(data)
 
     def take(dtype: np.typing.DTypeLike, *shape: int) -> np.ndarray:

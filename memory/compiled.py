@@ -9,6 +9,7 @@ import ast
 import hashlib
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from importlib.util import resolve_name
 from pathlib import Path
@@ -23,16 +24,31 @@ from numba.extending import intrinsic
 
 from .guard import signals_held
 
+BYTE, INT32, INT64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
+BYTES16 = ir.VectorType(BYTE, 16)
+_TARGET: Any = config
+HAS_AVX512 = not _TARGET.CPU_NAME and "+avx512bw" in (
+    _TARGET.CPU_FEATURES or codegen.get_host_cpu_features()
+)
+# Unless it is stated, a function takes `fastmath` from whichever caller compiles it first.
+_KERNEL: dict[str, Any] = {"error_model": "numpy", "fastmath": False}
+_HELPER: dict[str, Any] = _KERNEL | {
+    "no_cpython_wrapper": True,
+    "no_cfunc_wrapper": True,
+    "_nrt": False,
+}
+_VECTORIZED: dict[str, Any] = _HELPER | {"fastmath": {"reassoc", "contract"}}
+
 
 class _NamedBySources(CompileResultCacheImpl):
-    """Puts the hash into the names of a function's cache files."""
+    """A cache backend that puts the sources' hash into the names of a function's files."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._hash = _hash_of_sources(sys.modules[function.__module__])
         super().__init__(function)
 
     def get_filename_base(self, fullname: str, abiflags: str) -> str:
-        """The start of each file's name."""
+        """Return the start of each file's name."""
         return f"{super().get_filename_base(fullname, abiflags)}.{self._hash}"
 
 
@@ -42,17 +58,8 @@ class _SourcesCache(FunctionCache):
     _impl_class = _NamedBySources
 
 
-def cache_on_disk(dispatcher: Any, function: Callable[..., Any]) -> None:
-    """Let `dispatcher`, which compiles `function`, keep its machine code for later processes."""
-    try:
-        disk_cache = _SourcesCache(function)
-    except (RuntimeError, OSError, KeyError):
-        return  # There is no source file, or no folder to write to, so each process compiles.
-    dispatcher._cache = disk_cache  # noqa: SLF001 (Numba has no public way to choose a cache.)
-
-
 def _hash_of_sources(start: ModuleType) -> str:
-    """A hash of `start` and of all the modules of its project that its imports lead to."""
+    """Return a hash of `start` and of all the modules of its project that its imports lead to."""
     sources: dict[str, bytes] = {}
     waiting = [start]
     while waiting:
@@ -73,7 +80,7 @@ def _path(module: ModuleType) -> Path:
 
 
 def _is_of_the_project(module: ModuleType, start: ModuleType) -> bool:
-    """Whether `module` is Python source of Relive, of the package of `start`, or beside it."""
+    """Return whether `module` is source of Relive, of the package of `start`, or beside it."""
     if _path(module).suffix != ".py":
         return False
     packages = {name.partition(".")[0] for name in (__name__, start.__name__)}
@@ -83,7 +90,7 @@ def _is_of_the_project(module: ModuleType, start: ModuleType) -> bool:
 
 @cache
 def _imports(source: bytes, package: str | None) -> list[tuple[str, str]]:
-    """What a module imports as it loads: each full name, and the module that it comes from.
+    """List what a module imports as it loads: each full name, and the module it comes from.
 
     Imports inside functions do not count, since compiled code sees only a module's globals.
     """
@@ -100,30 +107,16 @@ def _imports(source: bytes, package: str | None) -> list[tuple[str, str]]:
     return found
 
 
-BYTE, INT32, INT64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
-BYTES16 = ir.VectorType(BYTE, 16)
-_TARGET: Any = config
-HAS_AVX512 = not _TARGET.CPU_NAME and "+avx512bw" in (
-    _TARGET.CPU_FEATURES or codegen.get_host_cpu_features()
-)
-# Unless it is stated, a function takes `fastmath` from whichever caller compiles it first.
-_KERNEL: dict[str, Any] = {"error_model": "numpy", "fastmath": False}
-_HELPER: dict[str, Any] = _KERNEL | {
-    "no_cpython_wrapper": True,
-    "no_cfunc_wrapper": True,
-    "_nrt": False,
-}
-_VECTORIZED: dict[str, Any] = _HELPER | {"fastmath": {"reassoc", "contract"}}
-
-
 def kernel(function: Callable[..., Any], releases_gil: bool = False) -> Any:
     """Compile `function` on first use, and cache it on disk where a folder can be written.
 
     A kernel that Python calls must return a number or nothing, and fill arrays that it is given.
     To return an array Numba runs Python code, where a Ctrl-C would turn into a SystemError.
     """
-    dispatcher = numba.njit(**_KERNEL, nogil=releases_gil)(function)
-    cache_on_disk(dispatcher, function)
+    dispatcher: Any = numba.njit(**_KERNEL, nogil=releases_gil)(function)
+    # With no source file, or no folder to write to, each process compiles.
+    with suppress(RuntimeError, OSError, KeyError):
+        dispatcher._cache = _SourcesCache(function)  # noqa: SLF001 (Numba has no public way.)
     if not _TARGET.DISABLE_JIT:
         # Numba can neither be interrupted nor entered again while it compiles or loads a function.
         dispatcher.compile = signals_held()(dispatcher.compile)
@@ -131,24 +124,24 @@ def kernel(function: Callable[..., Any], releases_gil: bool = False) -> Any:
 
 
 def long_kernel(function: Callable[..., Any]) -> Any:
-    """A `kernel` that lets other threads run meanwhile. For a short one that costs too much."""
+    """Compile a `kernel` that lets other threads run meanwhile. A short one would lose by it."""
     return kernel(function, releases_gil=True)
 
 
 def helper(function: Callable[..., Any]) -> Any:
-    """Like `kernel`, for a function that only compiled code calls. It allocates no arrays."""
+    """Compile a function that only compiled code calls, and that allocates no arrays."""
     return numba.njit(**_HELPER)(function)
 
 
 def vectorized(function: Callable[..., Any]) -> Any:
-    """A `helper` whose sums may be added up in any order, as vector instructions need."""
+    """Compile a `helper` whose sums may be added up in any order, as vector instructions need."""
     return numba.njit(**_VECTORIZED)(function)
 
 
 def _operation(emit: Callable[..., Any]) -> Any:
-    """An operation on int64 values, addresses among them, written as LLVM instructions."""
+    """Make an operation on int64 values, addresses among them, from its LLVM instructions."""
 
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> Any:
         result = emit(builder, *arguments)
         return INT64(0) if result is None else builder.zext(result, INT64)
 
@@ -163,36 +156,36 @@ def _operation(emit: Callable[..., Any]) -> Any:
     return intrinsic(arities[emit.__code__.co_argcount - 2])
 
 
-def _load(builder: Any, address: Any, kind: Any) -> Any:
+def _load(builder: ir.IRBuilder, address: ir.Value, kind: ir.Type) -> ir.Value:
     return builder.load(builder.inttoptr(address, kind.as_pointer()), align=1)
 
 
-def _store(builder: Any, address: Any, value: Any) -> None:
+def _store(builder: ir.IRBuilder, address: ir.Value, value: ir.Value) -> None:
     builder.store(value, builder.inttoptr(address, value.type.as_pointer()), align=1)
 
 
 @_operation
-def load32(builder: Any, address: Any) -> Any:
-    """The four bytes at `address`, as an unsigned number."""
+def load32(builder: ir.IRBuilder, address: ir.Value) -> ir.Value:
+    """Return the four bytes at `address`, as an unsigned number."""
     return _load(builder, address, INT32)
 
 
 @_operation
-def store32(builder: Any, address: Any, value: Any) -> None:
+def store32(builder: ir.IRBuilder, address: ir.Value, value: ir.Value) -> None:
     """Write the low four bytes of `value` at `address`."""
     _store(builder, address, builder.trunc(value, INT32))
 
 
 @_operation
-def copy(builder: Any, target: Any, source: Any, size: Any) -> None:
+def copy(builder: ir.IRBuilder, target: ir.Value, source: ir.Value, size: ir.Value) -> None:
     """Copy `size` bytes between two runs that do not overlap."""
     target, source = (builder.inttoptr(a, BYTE.as_pointer()) for a in (target, source))
     cgutils.raw_memcpy(builder, target, source, size, 1)
 
 
 @_operation
-def differ(builder: Any, first: Any, second: Any, size: Any) -> Any:
-    """Zero if two runs of bytes are equal."""
+def differ(builder: ir.IRBuilder, first: ir.Value, second: ir.Value, size: ir.Value) -> ir.Value:
+    """Compare two runs of bytes, and return zero if they are equal."""
     signature = ir.FunctionType(INT32, [BYTE.as_pointer(), BYTE.as_pointer(), INT64])
     memcmp = cgutils.get_or_insert_function(builder.module, signature, "memcmp")
     first, second = (builder.inttoptr(a, BYTE.as_pointer()) for a in (first, second))
@@ -200,14 +193,14 @@ def differ(builder: Any, first: Any, second: Any, size: Any) -> Any:
 
 
 @_operation
-def changed16(builder: Any, first: Any, second: Any) -> Any:
-    """A bit for each of the next 16 bytes, set where the two differ."""
+def changed16(builder: ir.IRBuilder, first: ir.Value, second: ir.Value) -> ir.Value:
+    """Return a bit for each of the next 16 bytes, set where the two differ."""
     pair = (_load(builder, address, BYTES16) for address in (first, second))
     return builder.bitcast(builder.icmp_unsigned("!=", *pair), ir.IntType(16))
 
 
 @_operation
-def copy_up_to16(builder: Any, target: Any, source: Any, size: Any) -> None:
+def copy_up_to16(builder: ir.IRBuilder, target: ir.Value, source: ir.Value, size: ir.Value) -> None:
     """Copy without a branch. It touches 16 bytes on both sides, so buffers need that slack."""
     sizes = builder.insert_element(BYTES16(None), builder.trunc(size, BYTE), INT32(0))
     sizes = builder.shuffle_vector(sizes, sizes, ir.VectorType(INT32, 16)(None))
@@ -223,7 +216,7 @@ def copy_up_to16(builder: Any, target: Any, source: Any, size: Any) -> None:
 
 
 @_operation
-def prefetch(builder: Any, address: Any) -> None:
+def prefetch(builder: ir.IRBuilder, address: ir.Value) -> None:
     """Ask the processor to load `address` into its cache."""
     signature = ir.FunctionType(ir.VoidType(), [BYTE.as_pointer(), INT32, INT32, INT32])
     function = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
@@ -231,6 +224,6 @@ def prefetch(builder: Any, address: Any) -> None:
 
 
 @_operation
-def lowest_bit(builder: Any, value: Any) -> Any:
-    """The position of the lowest bit that is set."""
+def lowest_bit(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
+    """Return the position of the lowest bit that is set."""
     return builder.cttz(value, ir.IntType(1)(0))

@@ -1,4 +1,4 @@
-"""To and from Minari, the Farama Foundation's format for offline datasets."""
+"""Conversion to and from Minari, the Farama Foundation's format for offline datasets."""
 
 import json
 import os
@@ -6,18 +6,25 @@ import shutil
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import gymnasium as gym
 import numpy as np
+from gymnasium.envs.registration import EnvSpec, WrapperSpec
 
 from .batch import Batch
 from .nest import Nest, map_leaves, take
 from .replay import ReplayMemory
 from .rows import NONE
 
+if TYPE_CHECKING:
+    from minari import MinariDataset
 
-def _minari() -> Any:
+Source: TypeAlias = "MinariDataset | str | os.PathLike[str]"  # A dataset, its id or its folder.
+
+
+def _minari() -> ModuleType:
     try:
         import minari
     except ModuleNotFoundError:
@@ -25,7 +32,9 @@ def _minari() -> Any:
     return minari
 
 
-def save_minari(memory: ReplayMemory, dataset_id: str, env: Any, **details: Any) -> Any:
+def save_minari(
+    memory: ReplayMemory, dataset_id: str, env: gym.Env | gym.vector.VectorEnv, **details: Any
+) -> "MinariDataset":
     """Write the memory as a local Minari dataset, and return that dataset.
 
     An episode that the memory holds only a part of is marked as truncated.
@@ -67,8 +76,8 @@ def save_minari(memory: ReplayMemory, dataset_id: str, env: Any, **details: Any)
     return minari.load_dataset(dataset_id)
 
 
-def _described(env: Any) -> gym.Env | None:
-    """A stand-in that carries the spec of one env. Given a bare spec, Minari would make the env."""
+def _described(env: gym.Env | gym.vector.VectorEnv) -> gym.Env | None:
+    """Return a stand-in with the spec of one env. Given a bare spec, Minari would make the env."""
     while isinstance(env, gym.vector.VectorWrapper) and not hasattr(type(env), "single_spec"):
         env = env.env
     spec = env.spec if isinstance(env, gym.Env) else getattr(env, "single_spec", None)
@@ -84,7 +93,7 @@ def _described(env: Any) -> gym.Env | None:
     return described
 
 
-def _why_unusable(spec: Any) -> str:
+def _why_unusable(spec: EnvSpec | None) -> str:
     if spec is None:
         return "gymnasium.make cannot build one copy of this env"
     for wrapper in spec.additional_wrappers:
@@ -94,14 +103,15 @@ def _why_unusable(spec: Any) -> str:
         spec.to_json()
     except (TypeError, ValueError) as error:
         return f"the env's arguments cannot be written as JSON ({error})"
-    for part in (spec, *spec.additional_wrappers):  # A dataset is made to be shared.
+    parts: list[EnvSpec | WrapperSpec] = [spec, *spec.additional_wrappers]
+    for part in parts:  # A dataset is made to be shared.
         is_gymnasiums = str(part.entry_point).startswith("gymnasium.")
         if any(os.path.isabs(text) or not is_gymnasiums for text in texts_in(part.kwargs)):
             return f"an argument of {part.name} is a path or text, which may be private"
     return ""
 
 
-def texts_in(value: Any) -> list[str]:
+def texts_in(value: object) -> list[str]:
     """Return the strings among some arguments, at any depth."""
     if isinstance(value, dict | list | tuple):
         parts = value.values() if isinstance(value, dict) else value
@@ -132,7 +142,7 @@ def _as_episode(number: int, steps: Batch) -> Any:
 
 
 def load_minari(
-    dataset: Any,
+    dataset: Source,
     memory: ReplayMemory,
     *,
     info_keys: Sequence[str] = (),
@@ -179,19 +189,19 @@ def load_minari(
     return memory
 
 
-def spaces_of(dataset: Any) -> tuple[gym.Space, gym.Space]:
-    """A dataset's observation space and action space."""
+def spaces_of(dataset: Source) -> tuple[gym.Space, gym.Space]:
+    """Return a dataset's observation space and action space."""
     dataset = _open(dataset)
     return dataset.observation_space, dataset.action_space
 
 
-def steps_in(dataset: Any) -> int:
+def steps_in(dataset: Source) -> int:
     """Return a dataset's number of transitions."""
     return int(_open(dataset).total_steps)
 
 
 def _parts(space: gym.Space) -> dict[Any, gym.Space] | None:
-    """The parts of a Dict or a Tuple space, by key or position."""
+    """Return the parts of a Dict or a Tuple space, by key or position."""
     if isinstance(space, gym.spaces.Tuple):
         return dict(enumerate(space))
     return dict(space) if isinstance(space, gym.spaces.Dict) else None
@@ -203,7 +213,7 @@ def _has_arrays(space: gym.Space) -> bool:
 
 
 def _text_in(space: gym.Space, name: str) -> list[str]:
-    """The paths of the parts that have no fixed shape."""
+    """Return the paths of the parts that have no fixed shape."""
     parts = _parts(space)
     if parts is None:
         return [] if _has_arrays(space) else [name]
@@ -229,7 +239,7 @@ def _without_text(space: gym.Space, obs: Nest) -> Nest:
     return kept if isinstance(space, gym.spaces.Dict) else tuple(kept.values())
 
 
-def _open(dataset: Any) -> Any:
+def _open(dataset: Source) -> "MinariDataset":
     if not isinstance(dataset, str | os.PathLike):
         return dataset
     path = Path(dataset)

@@ -6,12 +6,15 @@ import weakref
 import zlib
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import filelock
 
 from .atomic import FolderLock
 from .file import FileReader, MemoryFileError
+
+if TYPE_CHECKING:
+    from .segments import Groups
 
 CHECKPOINT = "memory.relive"
 LOCK = "writer.lock"
@@ -30,20 +33,20 @@ class DamagedDirectory(MemoryFileError):
 
 
 class Blob:
-    """Some bytes in the RAM."""
+    """Some packed bytes in the RAM. The file format calls them a piece."""
 
-    file: Any = None
+    file: "File | None" = None
 
     def __init__(self, data: bytes) -> None:
         self._data = data
         self.size = self.nbytes = len(data)
 
     def read_all(self) -> bytes:
-        """All its bytes."""
+        """Return all its bytes."""
         return self._data
 
-    def read_group(self, groups: Any, number: int) -> bytes:
-        """Those of one packed group."""
+    def read_group(self, groups: "Groups", number: int) -> bytes:
+        """Return the bytes of one packed group."""
         return self._data[groups.edges.item(number) : groups.edges.item(number + 1)]
 
 
@@ -58,7 +61,7 @@ class File:
 
     @property
     def size(self) -> int:
-        """In bytes."""
+        """The file's length in bytes."""
         return os.fstat(self.descriptor).st_size
 
 
@@ -66,7 +69,7 @@ class FileBlob(Blob):
     """Some bytes in a file. A disk can change them at any time, so each read is checked."""
 
     def __init__(self, file: File, offset: int, size: int, checksum: int) -> None:
-        self.file = file
+        self.file: File = file
         self.offset = offset
         self.size = size
         self.checksum = checksum
@@ -75,7 +78,7 @@ class FileBlob(Blob):
     def read_all(self) -> bytes:
         return self._read(0, self.size, self.checksum)
 
-    def read_group(self, groups: Any, number: int) -> bytes:
+    def read_group(self, groups: "Groups", number: int) -> bytes:
         start = groups.edges.item(number)
         return self._read(start, groups.edges.item(number + 1), groups.checksums.item(number))
 
@@ -167,7 +170,7 @@ class Directory:
         return ""
 
     def to_header(self) -> dict[str, Any]:
-        """What the next writer must know."""
+        """Return the header entries that the next writer needs."""
         return {
             "checkpoint": self.checkpoint,
             "files": sorted(set().union(*self.kept.values())),
@@ -181,11 +184,11 @@ class Directory:
             self._writer = 0
             self._locks[os.getpid()].release()
 
-    def require_whole(self, pieces: Iterable[Any] = ()) -> None:
-        """Raise unless the directory is still the one that was locked, and holds these pieces."""
+    def require_whole(self, blobs: Iterable[FileBlob] = ()) -> None:
+        """Raise unless the directory is still the one that was locked, and holds these blobs."""
         ends: dict[Path, int] = {}
-        for piece in pieces:
-            ends[piece.file.path] = max(ends.get(piece.file.path, 0), piece.offset + piece.size)
+        for blob in blobs:
+            ends[blob.file.path] = max(ends.get(blob.file.path, 0), blob.offset + blob.size)
         is_lost = self.is_ours and not self._locks[os.getpid()].is_held
         if is_lost or not all(p.exists() and p.stat().st_size >= end for p, end in ends.items()):
             raise PermissionError(
@@ -213,9 +216,9 @@ class Directory:
                 f"cannot write frames to {self.path}: {error.strerror}. The memory and its last "
                 "checkpoint are whole. Make room there, and try again.",
             ) from None
-        piece = FileBlob(self._file, self._end, len(data), zlib.crc32(data))
+        blob = FileBlob(self._file, self._end, len(data), zlib.crc32(data))
         self._end += len(data)
-        return piece
+        return blob
 
     def _begin_a_file(self) -> None:
         paths = sorted(self.paths(), key=os.path.getmtime)
@@ -231,7 +234,7 @@ class Directory:
         self._file = file
 
     def sync(self) -> None:
-        """Return once all that was put is on the disk."""
+        """Wait until all that was put is on the disk."""
         for file in self._unsynced:
             os.fsync(file.descriptor)
         folder = os.open(self.path, os.O_RDONLY)
@@ -241,10 +244,10 @@ class Directory:
             os.close(folder)
         self._unsynced = self._unsynced[-1:]
 
-    def tidy(self, pieces: Iterable[Blob]) -> None:
-        """Delete the files that hold none of these pieces, and that no saved state needs."""
+    def tidy(self, blobs: Iterable[FileBlob]) -> None:
+        """Delete the files that hold none of these blobs, and that no saved state needs."""
         self.require_whole()
-        needed = {piece.file.number for piece in pieces}.union(*self.kept.values())
+        needed = {blob.file.number for blob in blobs}.union(*self.kept.values())
         needed |= {self._file.number} if self._file else set()
         self._unsynced = [file for file in self._unsynced if file.number in needed]
         for path in self.paths():
@@ -252,5 +255,5 @@ class Directory:
                 path.unlink()
 
     def paths(self) -> list[Path]:
-        """Its files of frames."""
+        """List the directory's files of frames."""
         return list(self.path.glob("[0-9a-f]" * 16 + SUFFIX))

@@ -62,7 +62,7 @@ class FileReader:
     def __init__(self, file: IO[bytes], name: str) -> None:
         self._file, self._name, self._checksum = file, name, 0
 
-    def header(self) -> Any:
+    def header(self) -> dict[str, Any]:
         """Read and check all that comes before the arrays."""
         magic = self._read_up_to(len(MAGIC))
         if not MAGIC.startswith(magic):
@@ -105,7 +105,7 @@ class FileReader:
             raise self.altered("the checksum of its data is wrong")
 
     def altered(self, sign: str) -> MemoryFileError:
-        """The error for a file that shows this sign of damage."""
+        """Return the error for a file that shows this sign of damage."""
         return MemoryFileError(
             f"{self._name} was altered or damaged: {sign}. Restore it from another copy."
         )

@@ -70,14 +70,14 @@ class Frames:
         return self.heap_bytes + codec.SLACK + self.blocks.nbytes + self.scratch.nbytes
 
     def recent_bytes_per_row(self, nbytes: int, next_key: int) -> float:
-        """What a row's frames have taken on average, over about the newest `nbytes`."""
+        """Return what a row's frames have taken on average, over about the newest `nbytes`."""
         first_keys = self.blocks["first_key"]
         wanted = max(FEWEST_RECENT_BLOCKS, nbytes // self.block_bytes)
         newest = np.sort(first_keys[first_keys != UNUSED])[-wanted:]
         return len(newest) * self.block_bytes / (next_key - int(newest[0]))
 
     def has_room(self, rows: int) -> bool:
-        """Whether `rows` more rows are sure to fit, even if they are noise."""
+        """Return whether `rows` more rows are sure to fit, even if they are noise."""
         return self._free.item() * self._sure_units >= rows * self._units_a_row
 
     def make_room(self, rows: int, oldest_key: int) -> None:
@@ -126,7 +126,7 @@ class Frames:
     def read_bytes(
         self, leaf: int, ids: np.ndarray, first: np.ndarray, last: np.ndarray
     ) -> np.ndarray:
-        """A row of bytes for one leaf of each obs at `first`, then of each next_obs at `last`."""
+        """Decode one leaf as rows of bytes: each obs at `first`, then each next_obs at `last`."""
         size = self.cuts[leaf].leaf.nbytes
         rows = 2 * len(first)
         out = np.empty(rows * size + codec.SLACK, np.uint8)

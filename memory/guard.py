@@ -1,11 +1,10 @@
-"""Makes each call to a memory happen wholly or not at all, whatever interrupts it.
+"""Locks that make each call to a memory happen wholly or not at all, whatever interrupts it.
 
 Python runs a signal handler between any two steps of a call. The handler may raise, as that of
 Ctrl-C does, or call the memory itself. A change is safe from both if it is one assignment or one
 compiled call. Any other goes through `Guard.complete`, which sees it through to its end.
 """
 
-import contextlib
 import functools
 import os
 import signal
@@ -109,7 +108,7 @@ _forking = threading.local()
 
 
 def _lock_all() -> None:
-    _forking.locks = contextlib.ExitStack()
+    _forking.locks = ExitStack()
     for reference in _guards.valuerefs():
         if guard := reference():
             _forking.locks.enter_context(guard.lock)

@@ -17,6 +17,14 @@ from .replay import ReplayMemory
 from .rows import NONE, next_slot
 from .store import Store
 
+ACHIEVED = "achieved_goal"
+DESIRED = "desired_goal"
+INFO = "step_info"  # A column that holds a step's whole `info`, as `pack_info` gives it.
+ARRAY = "<array>"
+MOST_REWARDS_CHECKED = 10_000  # Different values. A dense reward would be checked for ever.
+BATCHES_PER_CHECK = 16  # The first so many are all checked.
+STEPS_TO_JUDGE = 100  # That missed their goal, of which one must have earned less for that.
+
 
 class Hindsight:
     """Samples a memory as if the agent had wanted what it went on to achieve.
@@ -59,21 +67,12 @@ class Hindsight:
         return sample_relabelled(self.memory, self._goals, self.share, n, beta)
 
     def state_dict(self) -> dict[str, Any]:
-        """What it has found out about the env."""
+        """Return what the sampler has found out about the env."""
         return {"ends_at_goal": self._goals.ends_at_goal}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """The inverse of `state_dict`."""
+        """Restore what `state_dict` returned."""
         self._goals.ends_at_goal = state["ends_at_goal"]
-
-
-ACHIEVED = "achieved_goal"
-DESIRED = "desired_goal"
-INFO = "step_info"  # A column that holds a step's whole `info`, as `pack_info` gives it.
-ARRAY = "<array>"
-MOST_REWARDS_CHECKED = 10_000  # Different values. A dense reward would be checked for ever.
-BATCHES_PER_CHECK = 16  # The first so many are all checked.
-STEPS_TO_JUDGE = 100  # That missed their goal, of which one must have earned less for that.
 
 
 class GoalSteps(NamedTuple):
@@ -117,7 +116,7 @@ class Goals:
         self._has_checked_parts = True
 
     def outcomes(self, steps: GoalSteps, goals: Nest) -> tuple[np.ndarray, np.ndarray]:
-        """Each step's reward with the new goal, and whether it would have ended the episode."""
+        """Return each step's reward under its new goal, and whether that ends the episode."""
         achieved = steps.achieved
         infos = _infos(steps)
         self._check_rewards(steps, infos)
@@ -165,7 +164,7 @@ class Goals:
 
 
 class Batched:
-    """Calls one of those functions for a batch of steps, even if it takes only one."""
+    """Calls an env's goal function for a batch of steps, even if it takes only one."""
 
     def __init__(self, function: Callable[..., Any], name: str) -> None:
         if not callable(function):
@@ -184,7 +183,9 @@ class Batched:
             self._takes_batches = False
         return self._one_by_one(achieved, desired, infos)
 
-    def _is_right(self, values: np.ndarray, achieved: Nest, desired: Nest, infos: Any) -> bool:
+    def _is_right(
+        self, values: np.ndarray, achieved: Nest, desired: Nest, infos: np.ndarray
+    ) -> bool:
         """Compare with single steps. A function may take a batch, and then skip the infos."""
         if not self._trials_left:
             return True
@@ -209,7 +210,7 @@ class Batched:
 
 
 def _infos(steps: GoalSteps) -> np.ndarray:
-    """As Stable-Baselines3 passes them: an array with a dict for each step."""
+    """Return an array with an info dict for each step, as Stable-Baselines3 passes them."""
     infos = np.empty(len(steps.reward), object)
     if INFO in steps.columns:
         infos[:] = [unpack_info(packed) for packed in steps.columns[INFO]]
@@ -220,10 +221,10 @@ def _infos(steps: GoalSteps) -> np.ndarray:
     return infos
 
 
-def info_entry(key: Any, value: Any) -> str:
+def info_entry(key: object, value: object) -> str:
     """Return one entry of an info as JSON, or "" if it holds more than numbers and text."""
 
-    def as_json(array: Any) -> Any:
+    def as_json(array: np.ndarray) -> Any:
         return {ARRAY: [array.tolist(), array.dtype.str]} if array.ndim else array.item()
 
     try:
@@ -312,12 +313,9 @@ def sample_relabelled(
 
 
 def _read(store: Store, name: str, side: int, slots: np.ndarray) -> Nest:
-    """One part of the obs (side 0) or the next_obs (side 1) of some steps."""
-
-    def read(number: int) -> np.ndarray:
-        return store.read_leaf(number, slots, slots)[side]
-
-    return map_leaves(read, store.layout.leaf_numbers[name])
+    """Return one part of the obs (side 0) or the next_obs (side 1) of some steps."""
+    numbers = store.layout.leaf_numbers[name]
+    return map_leaves(lambda number: store.read_leaf(number, slots, slots)[side], numbers)
 
 
 def _end_early(store: Store, batch: Batch, cut_at: np.ndarray) -> None:
@@ -336,7 +334,7 @@ def _look_ahead(
     table: np.ndarray, slots: np.ndarray, n_step: int, share: float, draws: np.ndarray,
     plan: np.ndarray, flags: np.ndarray,
 ) -> int:  # fmt: skip
-    """Fill `plan`, and `flags` with whether each step terminated or ended. Returns the steps."""
+    """Fill `plan`, and `flags` with whether each step terminated or ended. Return the steps."""
     count = 0
     for row in range(len(slots)):
         if draws[0, row] >= share:
@@ -364,7 +362,7 @@ def _sum_windows(
     gamma: float, reward: np.ndarray, discount: np.ndarray, terminated: np.ndarray,
     truncated: np.ndarray, cut_at: np.ndarray,
 ) -> bool:  # fmt: skip
-    """Write each relabelled row's outcome. Returns whether any window now stops early.
+    """Write each relabelled row's outcome. Return whether any window now stops early.
 
     Such a window has the slot of its last step in `cut_at`, and any other has NONE.
     """

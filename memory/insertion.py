@@ -13,7 +13,7 @@ Stacks = dict[Hashable, list[np.ndarray]]  # For each stream, a stack of each le
 
 
 def check_stacking(frame_stack: int | None, padding: str) -> int | None:
-    """`frame_stack` as an int or None, if it and `padding` are valid."""
+    """Check `frame_stack` and `padding`, and return the first as an int or None."""
     if padding not in PADDINGS:
         raise ValueError(f"padding must be 'reset' or 'zero', not {padding!r}")
     if frame_stack is None:
@@ -28,12 +28,12 @@ def check_stacking(frame_stack: int | None, padding: str) -> int | None:
 
 
 def first_stack(frame: np.ndarray, depth: int, pad: np.ndarray, axis: int = 0) -> np.ndarray:
-    """The stack that starts an episode: `pad`, repeated, and then `frame`."""
+    """Return the stack that starts an episode: `pad`, repeated, and then `frame`."""
     return np.stack([np.broadcast_to(pad, frame.shape)] * (depth - 1) + [frame], axis)
 
 
 def next_stack(stack: np.ndarray, frame: np.ndarray, axis: int = 0) -> np.ndarray:
-    """`stack` without its oldest frame, and with `frame` as its newest."""
+    """Return `stack` without its oldest frame, and with `frame` as its newest."""
     if axis == 0:
         return np.concatenate([stack[1:], frame[None]])
     return np.concatenate([stack[:, 1:], frame[:, None]], axis=1)
@@ -48,7 +48,7 @@ class OpenStacks:
         self.stacks: Stacks = {}
 
     def stack(self, steps: Steps) -> tuple[Steps, Stacks]:
-        """The same steps with stacks in place of frames, and what to `keep` once they are in."""
+        """Return the steps with stacks in place of frames, and what to `keep` once they are in."""
         obs = []
         next_obs = []
         newest: Stacks = {}
@@ -72,7 +72,7 @@ class OpenStacks:
                 self.stacks.pop(stream, None)
 
     def drop_streams_without_rows(self, store: Store) -> None:
-        """Streams that are abandoned and never ended would otherwise pile up."""
+        """Forget the streams that have no row left, since abandoned ones would pile up."""
         self.stacks = {s: stack for s, stack in self.stacks.items() if store.last_key(s) != NONE}
 
     def _stack_ending_in(

@@ -1,7 +1,10 @@
-"""The nesting, shapes and dtypes of one argument of `add`, fixed by the first transition."""
+"""The nesting, shapes and dtypes of a transition, and how its observation is cut into frames.
+
+The first transition of a memory fixes them all.
+"""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -12,6 +15,9 @@ from . import checks
 from .nest import Nest, leaves, map_leaves, rebuild
 
 Shape = tuple[int, ...]
+USUAL_STACK = 16
+ID_BYTES = 8  # What a row spends on naming a frame. A smaller one is not worth cutting out.
+FIELD_NAMES = ("obs", "action", "extras", "next_extras")
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,7 +34,7 @@ class Leaf:
         return math.prod(self.shape) * self.dtype.itemsize
 
     def check(self, value: Any, batch: Shape, exact_dtype: bool) -> np.ndarray:
-        """The value as an array, or an error if its shape or dtype does not fit."""
+        """Return the value as an array, or raise if its shape or dtype does not fit."""
         array = value if type(value) is np.ndarray else checks.as_array(value, self.name)
         if array.shape != batch + self.shape:
             raise ValueError(
@@ -63,7 +69,7 @@ class Field:
         self._is_flat = isinstance(template, dict) and list(template.values()) == self.leaves
 
     def arrays(self, value: Nest, batch: Shape = ()) -> list[np.ndarray]:
-        """The leaves of `value`, checked against this field, with `batch` axes in front."""
+        """Check `value` against this field, with `batch` axes in front, and return its leaves."""
         if self._is_leaf and type(value) is np.ndarray:
             leaf = self.template
             is_right = value.dtype is leaf.dtype and value.shape == batch + leaf.shape
@@ -81,14 +87,14 @@ class Field:
             return dict(zip(self.template, arrays, strict=True))
         return rebuild(self.template, arrays)
 
-    def reshaped(self, change: Any) -> "Field":
-        """The same field, with `change` applied to the shape of each leaf."""
+    def reshaped(self, change: Callable[[Shape], Shape]) -> "Field":
+        """Return the same field, with `change` applied to the shape of each leaf."""
         template = map_leaves(lambda leaf: replace(leaf, shape=change(leaf.shape)), self.template)
         return Field(self.name, template, self.exact_dtype)
 
 
 def template_of(value: Nest, name: str, batch: Shape = (), depth: int = 0) -> Nest:
-    """`value` with a `Leaf` in place of each array, less the `batch` axes."""
+    """Return `value` with a `Leaf` in place of each array, less the `batch` axes."""
     if depth > checks.MAX_NESTING:
         raise ValueError(f"{name} is nested more than {checks.MAX_NESTING} deep. Flatten it.")
     if isinstance(value, Mapping):
@@ -132,8 +138,8 @@ def _describe(nest: Nest) -> str:
     return "None" if nest is None else "a single array"
 
 
-def to_json(template: Nest) -> Any:
-    """A template as plain data, for a file's header."""
+def to_json(template: Nest) -> dict[str, Any] | None:
+    """Return a template as plain data, for a file's header."""
     if isinstance(template, dict):
         return {"dict": [[key, to_json(part)] for key, part in template.items()]}
     if isinstance(template, tuple):
@@ -141,13 +147,8 @@ def to_json(template: Nest) -> Any:
     return template and {"shape": list(template.shape), "dtype": template.dtype.name}
 
 
-def from_json(data: Any, name: str) -> Nest:
-    """The inverse of `to_json`."""
-    return template_of(_example(data), name)
-
-
-def _example(data: Any) -> Nest:
-    """A value of the described form that takes no memory, for `template_of` to check."""
+def _example(data: dict[str, Any] | None) -> Nest:
+    """Build a value of the described form that takes no memory, for `template_of` to check."""
     if data is None:
         return None
     if "dict" in data:
@@ -157,11 +158,6 @@ def _example(data: Any) -> Nest:
     if not data["dtype"].isalnum() or np.dtype(data["dtype"]).name != data["dtype"]:
         raise ValueError(f"{data['dtype']!r} is not the name of a dtype")
     return np.broadcast_to(np.zeros((), data["dtype"]), data["shape"])
-
-
-USUAL_STACK = 16
-ID_BYTES = 8  # What a row spends on naming a frame. A smaller one is not worth cutting out.
-FIELD_NAMES = ("obs", "action", "extras", "next_extras")
 
 
 @dataclass(frozen=True)
@@ -178,11 +174,11 @@ class Cut:
 
     @property
     def frame_bytes(self) -> int:
-        """The size of each."""
+        """The size of one frame."""
         return self.leaf.nbytes // self.frames
 
     def view(self, table: np.ndarray) -> np.ndarray:
-        """Rows of bytes, frame after frame, seen as a batch of this leaf."""
+        """View rows of bytes, frame after frame, as a batch of this leaf."""
         shape = self.leaf.shape
         if self.axis != -1:
             return table.view(self.leaf.dtype).reshape(len(table), *shape)
@@ -216,7 +212,10 @@ class Layout:
 
     @classmethod
     def infer(cls, parts: tuple[Nest, ...], next_obs: Nest, batch: Shape, stack: int) -> "Layout":
-        """From a first obs, action, extras and next_extras. `stack` is 0 unless we stack."""
+        """Infer a layout from a first obs, action, extras and next_extras.
+
+        `stack` is the depth if the memory does the stacking, and otherwise 0.
+        """
         templates = [template_of(*pair, batch) for pair in zip(parts, FIELD_NAMES, strict=True)]
         obs = Field("obs", templates[0], exact_dtype=True)
         if stack:
@@ -227,7 +226,7 @@ class Layout:
         return cls(templates, [stack_axis(now[first], then[first]) for now, then in pairs])
 
     def with_stacks_of(self, depth: int) -> "Layout":
-        """This layout, for observations that are known to be stacks of `depth` frames."""
+        """Return this layout for observations that are known to be stacks of `depth` frames."""
 
         def is_stack(leaf: Leaf) -> bool:
             return leaf.shape[:1] == (depth,) and leaf.nbytes > ID_BYTES * depth
@@ -238,7 +237,7 @@ class Layout:
     def payload_arrays(
         self, action: Nest, extras: Nest, next_extras: Nest, batch: Shape
     ) -> list[np.ndarray]:
-        """The checked leaves of all that a step holds beside its observations."""
+        """Return the checked leaves of all that a step holds beside its observations."""
         arrays = self.action.arrays(action, batch)
         if extras or next_extras or len(arrays) < len(self.payload):
             arrays += self.extras.arrays(extras, batch)
@@ -246,22 +245,23 @@ class Layout:
         return arrays
 
     def obs_views(self, table: np.ndarray) -> list[np.ndarray]:
-        """A table of bytes, seen as the leaves of observations."""
+        """View a table of bytes as the leaves of observations."""
         return _views(table, self.cuts)
 
     def payload_views(self, table: np.ndarray) -> list[np.ndarray]:
-        """A table of bytes, seen as the leaves of actions and extras."""
+        """View a table of bytes as the leaves of actions and extras."""
         return _views(table, [Cut(leaf, None) for leaf in self.payload])
 
     def to_json(self) -> dict[str, Any]:
-        """The layout as plain data, for a file's header."""
+        """Return the layout as plain data, for a file's header."""
         fields = {name: to_json(getattr(self, name).template) for name in FIELD_NAMES}
         return fields | {"axes": [cut.axis for cut in self.cuts]}
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Layout":
-        """The inverse of `to_json`."""
-        layout = cls([from_json(data[name], name) for name in FIELD_NAMES], data["axes"])
+        """Check and rebuild a layout that `to_json` described."""
+        templates = [template_of(_example(data[name]), name) for name in FIELD_NAMES]
+        layout = cls(templates, data["axes"])
         for cut in layout.cuts:
             if cut.axis is not None:
                 checks.count("a stack's axis", cut.axis, -1, 0)
@@ -294,6 +294,6 @@ def stack_axis(obs: np.ndarray, next_obs: np.ndarray) -> int | None:
 
 
 def _slides(stack: np.ndarray, next_stack: np.ndarray) -> bool:
-    """Whether the second is the first moved on by a frame, which may be several planes."""
+    """Return whether `next_stack` is `stack` moved on by a frame, which may be several planes."""
     shifts = [s for s in range(1, len(stack) // 2 + 1) if len(stack) % s == 0]
     return any(stack[s:].tobytes() == next_stack[:-s].tobytes() for s in shifts)

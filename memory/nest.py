@@ -21,18 +21,18 @@ def map_leaves(function: Callable[..., Any], nest: Nest, *others: Nest) -> Nest:
 
 
 def leaves(nest: Nest) -> list[Any]:
-    """The arrays in a nest, in order."""
+    """Return the arrays in a nest, in order."""
     found: list[Any] = []
     map_leaves(found.append, nest)
     return found
 
 
 def rebuild(template: Nest, values: Iterable[Any]) -> Nest:
-    """The inverse of `leaves`."""
+    """Arrange `values` in the form of `template`. This undoes `leaves`."""
     remaining = iter(values)
     return map_leaves(lambda _: next(remaining), template)
 
 
 def take(nest: Nest, index: Any) -> Nest:
-    """The same nest, with each array indexed."""
+    """Return the same nest, with each array indexed."""
     return map_leaves(lambda leaf: leaf[index], nest)

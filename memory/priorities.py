@@ -73,7 +73,7 @@ class Priorities:
         return self._tree.nbytes * self._rows.written_slots // self._rows.capacity
 
     def values(self) -> np.ndarray:
-        """The priority in each slot."""
+        """Return the priority in each slot."""
         self.catch_up()
         return self._tree[self._first_leaf :][: self._rows.capacity]
 
@@ -104,7 +104,7 @@ class Priorities:
     def draw(
         self, n: int, beta: float, rng: np.random.Generator, skipped: int = 0
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Slots drawn independently from all but the newest `skipped`, and their weights."""
+        """Draw independently from all but the newest `skipped` rows. Return slots and weights."""
         self.catch_up()
         slots = np.empty(n, np.int64)
         weights = np.empty(n, np.float32)
@@ -119,7 +119,7 @@ class Priorities:
     def draw_distinct(
         self, n: int, beta: float, rng: np.random.Generator
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Slots drawn one by one from those not yet drawn, weighted by their chance to be drawn.
+        """Draw slots one by one from those not yet drawn, and weight each by its chance.
 
         Think of each row as ringing after an exponential time whose rate is its priority. We take
         the first n. Given the time t of the next ring, a row is among them with chance
@@ -160,7 +160,7 @@ def _set(tree: np.ndarray, node: int, value: float) -> None:
 
 @helper
 def _descend(tree: np.ndarray, node: int, mass: float) -> tuple[int, float]:
-    """The child of `node` in whose share `mass` falls, and how far into that share."""
+    """Return the child of `node` in whose share `mass` falls, and how far into that share."""
     first = child = (node - 6) << 3
     total = passed = 0.0
     for i in range(7):  # No early exit: the compiler makes this free of branches.
@@ -189,7 +189,7 @@ def _update(
     tree: np.ndarray, first_leaf: int, table: np.ndarray,
     keys: np.ndarray, errors: np.ndarray, alpha: float, eps: float,
 ) -> bool:  # fmt: skip
-    """Returns False, with nothing changed, if an error is not finite."""
+    """Set the priorities of `keys`. Return False, with none changed, if an error is not finite."""
     for error in errors:
         if not abs(error) <= LARGEST_ERROR:
             return False
@@ -231,7 +231,7 @@ def _draw_without(
     hidden: np.ndarray, tree: np.ndarray, first_leaf: int, mass: np.ndarray, beta: float,
     nodes: np.ndarray, weights: np.ndarray,
 ) -> None:  # fmt: skip
-    """`_draw`, while the nodes `hidden` have no priority. No interruption can come between."""
+    """Run `_draw` while the nodes `hidden` have no priority. No interruption can come between."""
     priorities = np.empty(len(hidden))
     for i in range(len(hidden)):
         priorities[i] = tree[hidden[i]]

@@ -10,7 +10,7 @@ _process = uuid.uuid4().hex  # A process id would not do, as containers repeat t
 
 
 def this_process() -> str:
-    """A name that no other process has."""
+    """Return a name that no other process has."""
     return _process
 
 
@@ -36,7 +36,7 @@ class Randomness:
         self._generator = np.random.default_rng(seed)
 
     def generator(self) -> np.random.Generator:
-        """The generator to draw from in this process."""
+        """Return the generator to draw from in this process."""
         if self.home != _process:
             if self.is_seeded:
                 self._mix_in_worker_seed()

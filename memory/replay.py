@@ -12,7 +12,7 @@ from . import checks, saving
 from .atomic import replacing
 from .batch import Batch, as_sequences
 from .compact import CompactStore
-from .directory import Directory, MissingFrames
+from .directory import CHECKPOINT, MissingFrames
 from .guard import Guard, changes, reads
 from .insertion import Insertion, OpenStacks, check_stacking
 from .layout import Layout, Shape
@@ -220,7 +220,8 @@ class ReplayMemory:
             >>> len(memory)
             10
         """
-        batch = (obs if type(obs) is np.ndarray else _first_leaf(obs)).shape[:1]
+        leaf = obs if type(obs) is np.ndarray else checks.as_array((leaves(obs) or [0])[0], "obs")
+        batch = leaf.shape[:1]
         if not batch:
             raise ValueError("obs needs a leading axis with a row per step. For one step, use add.")
         streams = _streams(rows, stream, batch[0])
@@ -306,7 +307,7 @@ class ReplayMemory:
         self.guard.complete(insert, errors is None and len(steps.streams) <= store.rows_at_once)
 
     def _newest(self, n: int) -> tuple[np.ndarray, int]:
-        """The slots of the newest `n` rows, and the first of their keys."""
+        """Return the slots of the newest `n` rows, and the first of their keys."""
         slots = self.rows.slots(np.arange(len(self.rows) - n, len(self.rows)))
         return slots, int(self.rows.keys[slots[0]]) if n else NONE
 
@@ -478,7 +479,7 @@ class ReplayMemory:
         saving.checkpoint(self, "")
 
     def close(self) -> None:
-        """If it writes to a `directory`, make a last checkpoint and let others write there."""
+        """Make a last checkpoint and let others write there, if it writes to a `directory`."""
         if self.disk and self.disk.is_ours:
             self.checkpoint()
             self.disk.unlock()
@@ -494,7 +495,12 @@ class ReplayMemory:
             return cls.read(path, str(getattr(path, "name", "the file")), whole=False)
         path = Path(path)
         if path.is_dir():
-            path = saving.file_in(path)
+            path = path / CHECKPOINT
+            if not path.is_file():
+                raise FileNotFoundError(
+                    f"{path.parent} is a folder with no {CHECKPOINT}. Give a saved memory's file, "
+                    "or the directory of one that has called checkpoint()."
+                )
         while True:
             with path.open("rb") as file:
                 try:
@@ -508,18 +514,14 @@ class ReplayMemory:
     def read(
         cls, source: IO[bytes], name: str, whole: bool, folder: Path | None = None
     ) -> "ReplayMemory":
-        """If the file only names its frames, they are in `folder`, or else where they were."""
-        with saving.reading(source, name, whole) as reader:
-            header = reader.header()
-            memory = cls(**saving.arguments(header))
-            if memory.compact and "directory" in header:
-                folder = folder or Path(name).parent / header["directory"]
-                memory.disk = Directory(folder, header["checkpoint"])
-            saving.fill(memory, header, reader)
-        return memory
+        """Read a memory from an open file. With `whole`, the file may hold nothing after it.
+
+        If the file only names its frames, they are in `folder`, or else where they were.
+        """
+        return saving.read(cls, source, name, whole, folder)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy, or a memory sent to another process, is a saved and loaded one.
+        """Copy or pickle the memory by saving it and loading it again.
 
         If there is a directory, the copy reads the same files.
         """
@@ -539,7 +541,7 @@ class ReplayMemory:
     def draw(
         self, store: Store, n: int, replace: bool, beta: float | None, length: int, skipped: int = 0
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Slots and their weights, if there is room to read `length` rows for each."""
+        """Draw slots and their weights, if there is room to read `length` rows for each."""
         n = checks.count("the batch size", n)
         size = len(self.rows)
         _require_room(store, n * length)
@@ -562,19 +564,19 @@ class ReplayMemory:
         return self.rows.slots(positions), np.ones(n, np.float32)
 
     def filled_store(self) -> Store:
-        """The store, or an error if it has no row."""
+        """Return the store, or raise if it has no row."""
         if self.store is None or not len(self.rows):
             raise ValueError("the memory is empty. Step a captured env, or call add, first.")
         return self.store
 
     def store_for(self, layout: Layout) -> Store:
-        """An empty store of this memory's kind."""
+        """Make an empty store of this memory's kind."""
         if self.compact:
             return CompactStore(layout, self.rows, self.compress, self.disk)
         return Store(layout, self.rows, self.compress)
 
     def become_writer(self) -> None:
-        """A memory that was loaded from a directory only reads it, until its rows change."""
+        """Lock the memory's directory, if it has one. A loaded memory only reads it until then."""
         if self.disk and not self.disk.is_ours:
             self.disk.lock(unless_outdated=True)
 
@@ -600,7 +602,7 @@ class ReplayMemory:
 
     @reads
     def shares(self) -> np.ndarray:
-        """Each row's priority, oldest first, or ones in a uniform memory."""
+        """Return each row's priority, oldest first, or ones in a uniform memory."""
         slots = self.rows.all_slots()
         return self.priorities.values()[slots] if self.priorities else np.ones(len(slots))
 
@@ -632,7 +634,7 @@ class ReplayMemory:
 def _checked(
     store: Store, parts: Parts, next_obs: Nest, batch: Shape, history: OpenStacks | None
 ) -> tuple[Leaves, Leaves, Leaves]:
-    """The leaves of obs, next_obs and the payload, if they fit the store's layout."""
+    """Return the leaves of obs, next_obs and the payload, if they fit the store's layout."""
     obs, action, extras, next_extras = parts
     extras = {} if extras is None else _named(extras)
     next_extras = {} if next_extras is None else _named(next_extras)
@@ -641,7 +643,7 @@ def _checked(
     return field.arrays(obs, batch), field.arrays(next_obs, batch), payload
 
 
-def _named(extras: Any) -> Mapping[str, Nest]:
+def _named(extras: Extras) -> Mapping[str, Nest]:
     if extras is None:
         return {}
     if not isinstance(extras, Mapping):
@@ -659,15 +661,11 @@ def _from_bytes(cls: type[ReplayMemory], saved: bytes) -> ReplayMemory:
     return cls.load(io.BytesIO(saved))
 
 
-def _errors(priority: Any, batch: tuple[int, ...]) -> np.ndarray:
+def _errors(priority: Any, batch: Shape) -> np.ndarray:
     errors = checks.per_step("priority", priority, batch).astype(float)
     if not (abs(errors) <= LARGEST_ERROR).all():
         raise ValueError(f"priority must be finite, not {priority!r}. Nothing was stored.")
     return errors
-
-
-def _first_leaf(obs: Nest) -> np.ndarray:
-    return checks.as_array((leaves(obs) or [0])[0], "obs")
 
 
 def _streams(rows: str, stream: Any, count: int) -> Sequence[Hashable]:

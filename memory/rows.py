@@ -4,7 +4,7 @@ The row with key k lies in slot `k % capacity`. A link is a key, and holds only 
 still in its slot, so overwriting or forgetting a row cuts every link to it.
 """
 
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 
@@ -16,6 +16,7 @@ ROW = np.dtype([("key", "i8"), ("next", "i8"), *_OUTCOME], align=True)
 STEP = np.dtype([("previous", "i8"), *_OUTCOME], align=True)
 NEXT_KEY, SIZE = 0, 1
 FARTHEST_BACK = 8192  # Rows between two steps of an episode, beyond which no search goes.
+Index = TypeVar("Index", int, np.ndarray)
 
 
 class Rows:
@@ -48,19 +49,19 @@ class Rows:
         return max(self._most_slots, len(self))
 
     def holds(self, key: int) -> bool:
-        """Whether the row `key` is still here."""
+        """Return whether the row `key` is still here."""
         return key >= 0 and self.keys.item(key % self.capacity) == key
 
-    def slots(self, positions: Any) -> Any:
-        """The slots of rows counted from the oldest."""
+    def slots(self, positions: Index) -> Index:
+        """Return the slots of rows counted from the oldest."""
         return (positions + (self.next_key - len(self))) % self.capacity
 
     def all_slots(self) -> np.ndarray:
-        """The slots in use, oldest first."""
+        """Return the slots in use, oldest first."""
         return self.slots(np.arange(len(self)))
 
     def spans(self) -> list[slice]:
-        """The slots in use, oldest first, as two slices."""
+        """Return the slots in use, oldest first, as two slices."""
         start = self.slots(0)
         wrapped = max(0, start + len(self) - self.capacity)
         return [slice(start, start + len(self) - wrapped), slice(0, wrapped)]
@@ -76,13 +77,13 @@ class Rows:
         self.keys[slots] = NONE
 
     def sequences(self, first: np.ndarray, length: int) -> np.ndarray:
-        """The slots of `length` steps from each of `first`, with NONE past an episode's end."""
+        """Return the slots of `length` steps from each of `first`, NONE past an episode's end."""
         slots = np.empty((len(first), length), np.int64)
         _follow_links(self.table, first, slots)
         return slots
 
     def earlier(self, last: np.ndarray, most: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The slots up to `most` steps before each of `last`, and how many steps back they are."""
+        """Go up to `most` steps back from each of `last`. Return the slots and the steps gone."""
         slots = last.copy()
         steps = np.zeros(len(last), np.int64)
         _move_back(self.table, slots, most, steps)
@@ -126,7 +127,7 @@ def append(
 
 @helper
 def next_slot(table: np.ndarray, slot: int) -> int:
-    """That of the episode's next step, or NONE."""
+    """Return the slot of the episode's next step, or NONE."""
     key = table[slot].next
     return key % len(table) if key != NONE and table[key % len(table)].key == key else NONE
 
@@ -164,7 +165,10 @@ def _follow_links(table: np.ndarray, first: np.ndarray, slots: np.ndarray) -> No
 
 @helper
 def _previous_slot(table: np.ndarray, slot: int) -> int:
-    """Links only lead forward. The one that leads here is about a row for each env away."""
+    """Search backwards for the slot of the episode's previous step, or return NONE.
+
+    Links only lead forward. The one that leads here is about a row for each env away.
+    """
     key = table[slot].key
     for _ in range(min(FARTHEST_BACK, len(table) - 1)):
         slot = slot - 1 if slot else len(table) - 1

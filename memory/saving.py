@@ -1,9 +1,9 @@
 """What goes into a memory's file or checkpoint, and the checks on what comes out of one."""
 
 import itertools
+import os
 import uuid
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
@@ -14,7 +14,7 @@ from . import checks, compact, file
 from .atomic import replacing
 from .compact import CompactStore
 from .directory import CHECKPOINT, Blob, DamagedDirectory, Directory, File, FileBlob, MissingFrames
-from .file import FileReader
+from .file import FileReader, MemoryFileError
 from .guard import changes, reads
 from .layout import Layout
 from .priorities import LARGEST_ERROR, Prioritized
@@ -27,6 +27,9 @@ if TYPE_CHECKING:
 
 SETTINGS = ("capacity", "n_step", "gamma", "frame_stack", "padding", "compress")
 MALFORMED = (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError)
+# A row of the index is a segment: its two keys, then the numbers of its head, its body and each
+# leaf's dictionary among the blobs. A blob is its file, offset, size and checksum.
+KEYS_AND_BLOBS = 4
 
 
 @reads
@@ -52,7 +55,7 @@ def save(memory: "ReplayMemory", target: IO[bytes], folder: str | None) -> None:
         "held_out": len(memory.held_out[0]) if memory.held_out else 0,
     }
     if memory.compact:
-        header["settings"] = settings | {"compact": True}
+        settings["compact"] = True
     if memory.disk and folder:
         header |= {"directory": folder} | memory.disk.to_header()
     spans = memory.rows.spans()
@@ -72,50 +75,45 @@ def _tables(store: Store) -> list[np.ndarray]:
     return [store.rows.table, store.ids, store.payload]
 
 
-@contextmanager
-def reading(source: IO[bytes], name: str, whole: bool) -> Iterator[file.FileReader]:
-    """A reader of `source`. Any fault found inside the block becomes a `MemoryFileError`.
-
-    With `whole`, the memory must be all that the file holds.
-    """
+def read(
+    cls: type["ReplayMemory"], source: IO[bytes], name: str, whole: bool, folder: Path | None
+) -> "ReplayMemory":
+    """Read a memory from `source`, and turn any fault found in it into a `MemoryFileError`."""
     if isinstance(source.read(0), str):
         raise TypeError(f"open {name} in binary mode, 'rb'")
-    reader = file.FileReader(source, name)
+    reader = FileReader(source, name)
     try:
-        yield reader
-    except file.MemoryFileError:
+        header = reader.header()
+        settings = {key: header["settings"][key] for key in SETTINGS}
+        prioritized = header["prioritized"] is not None and Prioritized(**header["prioritized"])
+        memory = cls(**settings, compact="compact" in header["settings"], prioritized=prioritized)
+        if memory.compact and "directory" in header:
+            folder = folder or Path(name).parent / header["directory"]
+            memory.disk = Directory(folder, header["checkpoint"])
+        _fill(memory, header, reader)
+    except MemoryFileError:
         raise
     except MemoryError as error:
-        raise file.MemoryFileError(f"{name} is too large to load here: {error}") from None
+        raise MemoryFileError(f"{name} is too large to load here: {error}") from None
     except MALFORMED as error:
         raise reader.altered(str(error)) from None
     if whole and source.read(1):
         raise reader.altered("more bytes follow its end")
+    return memory
 
 
-def arguments(header: dict[str, Any]) -> dict[str, Any]:
-    """The arguments that make an empty memory like the saved one."""
-    settings = {name: header["settings"][name] for name in SETTINGS}
-    prioritized = header["prioritized"] is not None and Prioritized(**header["prioritized"])
-    return settings | {"compact": "compact" in header["settings"], "prioritized": prioritized}
-
-
-def fill(memory: "ReplayMemory", header: dict[str, Any], reader: file.FileReader) -> None:
+def _fill(memory: "ReplayMemory", header: dict[str, Any], reader: FileReader) -> None:
     """Read all that follows the header into the empty `memory`."""
     # The files of release 0.1 do not say whether their memory had a seed.
     memory.randomness.restore(header["generator"], is_seeded=header.get("seeded") is True)
     rows = memory.rows
     size = checks.count("rows", header["rows"], 0, rows.capacity if header["layout"] else 0)
     rows.counters[:] = checks.count("next_key", header["next_key"], size, 2**62), size
-    if header["layout"]:
-        _read_arrays(memory, header, reader)
-    else:
+    if not header["layout"]:
         checks.count("next_key", header["next_key"], 0, 0)
         reader.finish()
+        return
 
-
-def _read_arrays(memory: "ReplayMemory", header: dict[str, Any], reader: file.FileReader) -> None:
-    rows = memory.rows
     store = memory.store_for(Layout.from_json(header["layout"]))
     memory.store = store
     packed = None
@@ -147,15 +145,10 @@ def _read_arrays(memory: "ReplayMemory", header: dict[str, Any], reader: file.Fi
         memory.priorities.assign(slots, priorities)
 
 
-# A row of the index is a segment: its two keys, then the numbers of its head, its body and each
-# leaf's dictionary among the pieces. A piece is its file, offset, size and checksum.
-KEYS_AND_PIECES = 4
-
-
 def compact_arrays(
     store: CompactStore, is_whole: bool
 ) -> tuple[dict[str, int], Iterator[np.ndarray]]:
-    """The sizes for the header, and the arrays. Unless `is_whole`, every row must be packed."""
+    """Return the header's sizes, and the arrays. Unless `is_whole`, every row must be packed."""
     packed, newest = store.levels
     oldest_key = store.rows.oldest_key
     segments = packed.from_key(oldest_key).list
@@ -163,34 +156,35 @@ def compact_arrays(
         segments = [*segments, store.newest_as_segment(Blob)]
     if is_whole:
         segments = [each._replace(head=Blob(compact.write_head(store, each))) for each in segments]
-    pieces = list(dict.fromkeys(piece for segment in segments for piece in segment.pieces))
-    numbers: dict[Any, int] = {None: NONE} | {piece: i for i, piece in enumerate(pieces)}
+    blobs = list(dict.fromkeys(blob for segment in segments for blob in segment.blobs))
+    numbers: dict[Blob | None, int] = {None: NONE} | {blob: i for i, blob in enumerate(blobs)}
     index = [
         [max(each.first_key, oldest_key), each.end_key, numbers[each.head], numbers[each.body]]
-        + [numbers[groups.dictionary and groups.dictionary.piece] for groups in each.groups]
+        + [numbers[part.dictionary.blob if part.dictionary else None] for part in each.groups]
         for each in segments
     ]
     links = np.zeros((0, 2), np.int64) if is_whole else _links_between(store, index)
 
     def arrays() -> Iterator[np.ndarray]:
         yield np.array(index, np.int64)
-        yield np.array([_place(piece, is_whole) for piece in pieces], np.int64)
+        yield np.array([_place(blob, is_whole) for blob in blobs], np.int64)
         yield links
-        for piece in pieces if is_whole else ():
-            yield np.frombuffer(piece.read_all(), np.uint8)
+        for blob in blobs if is_whole else ():
+            yield np.frombuffer(blob.read_all(), np.uint8)
 
-    sizes = {"segments": len(index), "pieces": len(pieces), "links": len(links)}
-    return sizes | {"bytes": sum(piece.size for piece in pieces)}, arrays()
+    sizes = {"segments": len(index), "pieces": len(blobs), "links": len(links)}
+    return sizes | {"bytes": sum(blob.size for blob in blobs)}, arrays()
 
 
-def _place(piece: Any, is_whole: bool) -> list[int]:
+def _place(blob: Blob, is_whole: bool) -> list[int]:
     if is_whole:
-        return [0, 0, piece.size, 0]
-    return [piece.file.number, piece.offset, piece.size, piece.checksum]
+        return [0, 0, blob.size, 0]
+    assert isinstance(blob, FileBlob)
+    return [blob.file.number, blob.offset, blob.size, blob.checksum]
 
 
 def _links_between(store: CompactStore, index: list[list[int]]) -> np.ndarray:
-    """The key and link of each row that got its link after its head was written."""
+    """Return the key and link of each row that got its link after its head was written."""
     links = [np.zeros((0, 2), np.int64)]
     for first_key, end_key, *_ in index:
         keys = np.arange(first_key, end_key)
@@ -200,7 +194,7 @@ def _links_between(store: CompactStore, index: list[list[int]]) -> np.ndarray:
 
 
 class SavedSegments:
-    """Reads what `to_write` gave. Nothing is used until `restore`, which follows the checksum."""
+    """Reads what `compact_arrays` gave. Nothing is used until `restore`, after the checksum."""
 
     def __init__(self, store: CompactStore, sizes: dict[str, Any], reader: FileReader) -> None:
         def table(name: str, columns: int) -> np.ndarray:
@@ -208,20 +202,20 @@ class SavedSegments:
             return reader.new_bytes(8 * count * columns).view(np.int64).reshape(count, columns)
 
         self._store = store
-        self._index = table("segments", KEYS_AND_PIECES + len(store.layout.cuts)).tolist()
+        self._index = table("segments", KEYS_AND_BLOBS + len(store.layout.cuts)).tolist()
         self._places = table("pieces", 4).tolist()
         self._links = table("links", 2)
         if sum(abs(place[2]) for place in self._places) != sizes["bytes"]:
             raise ValueError("the sizes of its pieces do not add up")
-        self._pieces: list[Any] = []
+        self._blobs: Sequence[Blob] = []
         if not store.directory:
-            self._pieces = [Blob(reader.new_bytes(place[2]).tobytes()) for place in self._places]
+            self._blobs = [Blob(reader.new_bytes(place[2]).tobytes()) for place in self._places]
 
     def restore(self) -> None:
         """Fill the store's rows, and give it the segments."""
         store = self._store
         if store.directory:
-            self._pieces = _in_files(store.directory.path, self._places)
+            self._blobs = _in_files(store.directory.path, self._places)
         dictionaries: dict[int, Dictionary | None] = {NONE: None}
         segments = []
         rows = end_key = 0
@@ -230,8 +224,8 @@ class SavedSegments:
                 raise ValueError("its segments are out of order")
             first_key, end_key, head, body, *own = entry
             for number in set(own) - dictionaries.keys():
-                dictionaries[number] = Dictionary(self._pieces[number])
-            head, body = self._pieces[head], self._pieces[body]
+                dictionaries[number] = Dictionary(self._blobs[number])
+            head, body = self._blobs[head], self._blobs[body]
             wanted = range(first_key, end_key)
             found, groups = compact.read_head(
                 head.read_all(), store, wanted, body.size, [dictionaries[n] for n in own]
@@ -258,8 +252,8 @@ def _in_files(folder: Path, places: list[list[int]]) -> list[FileBlob]:
     return [FileBlob(files[number], *rest) for number, *rest in places]
 
 
-def new_directory(path: Any) -> Directory:
-    """One for an empty memory, which becomes its writer."""
+def new_directory(path: str | os.PathLike[str]) -> Directory:
+    """Lock a directory for an empty memory, unless it holds another's files."""
     if Path(path, CHECKPOINT).exists():
         raise FileExistsError(
             f"{path} already holds a memory. Open it with ReplayMemory.load, or name another."
@@ -283,26 +277,17 @@ def discard_frames(folder: Path) -> None:
     directory.unlock()
 
 
-def file_in(folder: Path) -> Path:
-    """The checkpoint of a memory's directory."""
-    if not (folder / CHECKPOINT).is_file():
-        raise FileNotFoundError(
-            f"{folder} is a folder with no {CHECKPOINT}. Give a saved memory's file, or the "
-            "directory of one that has called checkpoint()."
-        )
-    return folder / CHECKPOINT
-
-
 @changes
 def write_references(memory: "ReplayMemory", target: IO[bytes]) -> None:
     """Write a memory file that only says where in the directory its rows and frames are."""
-    directory: Any = memory.disk
+    directory = memory.disk
+    assert directory
     store = memory.store
     if isinstance(store, CompactStore) and len(store.levels.newest):
         memory.become_writer()
         store.pack()
     if directory.is_ours:
-        directory.require_whole(store.pieces if isinstance(store, CompactStore) else [])
+        directory.require_whole(store.blobs if isinstance(store, CompactStore) else [])
         directory.sync()
     save(memory, target, str(directory.path))
 
@@ -317,9 +302,9 @@ def checkpoint(memory: "ReplayMemory", also_for: str) -> None:
     store = memory.store
     if isinstance(store, CompactStore):
         store.pack()
-    pieces = store.pieces if isinstance(store, CompactStore) else []
-    directory.require_whole(pieces)
-    files = {piece.file.number for piece in pieces}
+    blobs = store.blobs if isinstance(store, CompactStore) else []
+    directory.require_whole(blobs)
+    files = {blob.file.number for blob in blobs}
     # Until the new file is in place, either it or the old one may be what a reader finds.
     directory.kept["replaced"] = set().union(*directory.kept.values())
     directory.kept |= dict.fromkeys(["checkpoint", also_for or "checkpoint"], files)
@@ -329,4 +314,4 @@ def checkpoint(memory: "ReplayMemory", also_for: str) -> None:
         save(memory, target, ".")
     directory.sync()
     del directory.kept["replaced"]
-    directory.tidy(pieces)
+    directory.tidy(blobs)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from gymnasium import Space
 from stable_baselines3.common.buffers import BaseBuffer, ReplayBuffer
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
 
@@ -34,9 +35,9 @@ class ReliveBuffer(ReplayBuffer):
     def __init__(
         self,
         buffer_size: int,
-        observation_space: Any,
-        action_space: Any,
-        device: Any = "auto",
+        observation_space: Space,
+        action_space: Space,
+        device: torch.device | str = "auto",
         n_envs: int = 1,
         optimize_memory_usage: bool = False,
         handle_timeout_termination: bool = True,
@@ -54,7 +55,7 @@ class ReliveBuffer(ReplayBuffer):
         self.memory = ReplayMemory(buffer_size, n_step=n_steps, gamma=gamma, seed=seed)
 
     def size(self) -> int:
-        """Steps of the whole vector env, as Stable-Baselines3 counts."""
+        """Return the steps of the whole vector env, as Stable-Baselines3 counts them."""
         return len(self.memory) // self.n_envs
 
     def reset(self) -> None:
@@ -87,7 +88,7 @@ class ReliveBuffer(ReplayBuffer):
         return shaped(shapes, space, obs)
 
     def sample(self, batch_size: int, env: Any = None) -> Any:
-        """A batch in Stable-Baselines3's form, normalized by `env` if that is given."""
+        """Draw a batch in Stable-Baselines3's form, normalized by `env` if that is given."""
         is_n_step = self.memory.n_step > 1
         if is_n_step and getattr(env, "norm_reward", False):
             raise ValueError(

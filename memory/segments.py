@@ -13,7 +13,7 @@ import numpy as np
 import zstandard
 
 from .compiled import copy, kernel
-from .directory import Blob
+from .directory import Blob, File
 from .file import MemoryFileError
 
 GROUP_BYTES = 2**15
@@ -24,14 +24,15 @@ SMALLEST_DICTIONARY = 2**12
 FEWEST_SAMPLES = 32
 PERIOD_ROWS = 2**15
 TOLERATED_GROWTH = 1.25  # Of a packed row, as when a game has moved on to other scenes.
+PART_BYTES = 2**22  # Of groups that are unpacked at once.
 
 
 class Dictionary:
     """What the frames of one leaf have in common, as zstd found it."""
 
-    def __init__(self, piece: Blob) -> None:
-        self.piece = piece
-        self.zstd = zstandard.ZstdCompressionDict(piece.read_all())
+    def __init__(self, blob: Blob) -> None:
+        self.blob = blob
+        self.zstd = zstandard.ZstdCompressionDict(blob.read_all())
 
 
 class Retraining:
@@ -66,12 +67,12 @@ class Groups(NamedTuple):
 
 
 def frames_in_a_group(frame_bytes: int) -> int:
-    """Four for Atari, and one for a large picture."""
+    """Return how many frames are packed together: four for Atari, and one for a large picture."""
     return max(1, min(MOST_IN_A_GROUP, GROUP_BYTES // max(1, frame_bytes)))
 
 
 def train_dictionary(groups: np.ndarray) -> bytes | None:
-    """From a row of bytes for each group. None if they are too few for one to pay."""
+    """Train on a row of bytes for each group. Return None if they are too few for that to pay."""
     size = min(DICTIONARY_BYTES, groups.nbytes // 16)
     if size < SMALLEST_DICTIONARY or len(groups) < FEWEST_SAMPLES:
         return None
@@ -85,7 +86,7 @@ def train_dictionary(groups: np.ndarray) -> bytes | None:
 
 
 def pack(groups: np.ndarray, dictionary: Dictionary | None, start: int) -> tuple[bytes, Groups]:
-    """The packed groups, and where they lie if they are put at byte `start` of a body."""
+    """Compress the groups. Return their bytes, and where they lie from byte `start` of a body."""
     compressor = zstandard.ZstdCompressor(
         LEVEL, dictionary.zstd if dictionary else None, write_dict_id=False
     )
@@ -96,12 +97,12 @@ def pack(groups: np.ndarray, dictionary: Dictionary | None, start: int) -> tuple
 
 
 def narrowed(edges: np.ndarray) -> np.ndarray:
-    """In half the RAM, unless a segment of huge pictures needs the room."""
+    """Return the edges in half the RAM, unless a segment of huge pictures needs the room."""
     return edges.astype(np.uint32) if edges[-1] < 2**32 else edges
 
 
 def unpack(packed: list[bytes], dictionary: Dictionary | None, room: np.ndarray) -> Iterator[int]:
-    """Fill `room` with the next groups, again and again. Yields their number each time."""
+    """Fill `room` with the next groups, again and again. Yield their number each time."""
     decompressor = zstandard.ZstdDecompressor(dictionary.zstd if dictionary else None)
     reader = decompressor.stream_reader(b"".join(packed), read_across_frames=True)
     for done in range(0, len(packed), len(room)):
@@ -118,9 +119,6 @@ def unpack(packed: list[bytes], dictionary: Dictionary | None, room: np.ndarray)
         yield len(part)
 
 
-PART_BYTES = 2**22  # Of groups that are unpacked at once.
-
-
 class Segment(NamedTuple):
     """The frames of the rows from `first_key` up to `end_key`, which name them by number."""
 
@@ -131,14 +129,14 @@ class Segment(NamedTuple):
     head: Blob | None  # In a directory: its rows as they were when it was packed.
 
     @property
-    def pieces(self) -> list[Blob]:
+    def blobs(self) -> list[Blob]:
         """All that must be kept for it to be read again."""
-        dictionaries = [part.dictionary.piece for part in self.groups if part.dictionary]
+        dictionaries = [part.dictionary.blob for part in self.groups if part.dictionary]
         return [self.body, *dictionaries, *([self.head] if self.head else [])]
 
 
 class Segments:
-    """A list of them, oldest first. A change makes a new list, and so takes one assignment."""
+    """The segments of a store, oldest first. A change makes a new list, in one assignment."""
 
     def __init__(self, segments: list[Segment], first_keys: np.ndarray | None = None) -> None:
         self.list = segments
@@ -147,16 +145,16 @@ class Segments:
         self._first_keys = first_keys
 
     def with_newest(self, segment: Segment) -> "Segments":
-        """These, and one more."""
+        """Return these segments and one more."""
         return Segments([*self.list, segment], np.append(self._first_keys, segment.first_key))
 
     def from_key(self, key: int) -> "Segments":
-        """Without those whose rows are all older than `key`."""
+        """Return the segments without those whose rows are all older than `key`."""
         gone = len(list(itertools.takewhile(lambda segment: segment.end_key <= key, self.list)))
         return Segments(self.list[gone:], self._first_keys[gone:]) if gone else self
 
     def before_key(self, key: int) -> "Segments":
-        """Without the rows from `key` on."""
+        """Return the segments without the rows from `key` on."""
         count = int(np.searchsorted(self._first_keys, key))
         kept = self.list[:count]
         if kept and kept[-1].end_key > key:
@@ -164,8 +162,8 @@ class Segments:
         return Segments(kept, self._first_keys[:count])
 
     @property
-    def oldest_file(self) -> Any:
-        """When this changes, an older file may have become free."""
+    def oldest_file(self) -> File | None:
+        """The oldest segment's file. When it changes, an older file may have become free."""
         return self.list[0].body.file if self.list else None
 
     @property
@@ -176,7 +174,7 @@ class Segments:
         return (
             sum(segment.body.nbytes for segment in self.list)
             + sum(part.edges.nbytes + part.checksums.nbytes for part in groups)
-            + sum(each.piece.size + each.piece.nbytes for each in dictionaries)
+            + sum(each.blob.size + each.blob.nbytes for each in dictionaries)
         )
 
     def read(
@@ -203,7 +201,7 @@ class Segments:
     def _packed(
         self, leaf: int, owners: list[int], numbers: list[int]
     ) -> list[tuple[Dictionary | None, list[bytes]]]:
-        """The groups' bytes, in runs that have the same dictionary."""
+        """Return the groups' bytes, in runs that have the same dictionary."""
         runs: list[tuple[Dictionary | None, list[bytes]]] = []
         for owner, number in zip(owners, numbers, strict=True):
             segment = self.list[owner]

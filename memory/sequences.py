@@ -62,7 +62,7 @@ class Sequences:
 def _sample(memory: ReplayMemory, settings: Sequences, n: int, beta: float | None) -> Batch:
     store = memory.filled_store()
     length = settings.length
-    n_step = settings.memory.n_step
+    n_step = memory.n_step
     columns = np.arange(settings.burn_in + length + n_step - 1)
     drawn, weight = memory.draw(store, n, True, beta, len(columns))
     places = memory.randomness.generator().integers(length, size=len(drawn))
@@ -71,7 +71,7 @@ def _sample(memory: ReplayMemory, settings: Sequences, n: int, beta: float | Non
     slots = memory.rows.sequences(firsts, len(columns))
     mask = (slots != NONE) & (columns < start + length + n_step - 1)
     counts = mask.sum(axis=1)
-    steps = store.read(slots[mask], weight.repeat(counts), n_step, settings.memory.gamma)
+    steps = store.read(slots[mask], weight.repeat(counts), n_step, memory.gamma)
 
     batch = as_sequences(steps, mask)
     is_learned = mask & (start <= columns) & (columns < start + length)

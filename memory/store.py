@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,9 +11,14 @@ from .batch import Batch
 from .compiled import helper, kernel
 from .frames import Frames
 from .layout import Layout
+from .nest import Nest
 from .rows import NONE, ROW, STEP, Rows, append, windows
 
 STAGING_BYTES = 2**19
+# When `RamForecast` first looks, and the least that it judges by.
+FIRST_CHECK_BYTES = 2**24
+FEWEST_RECENT_BYTES = 2**23
+FEWEST_ROWS = 32
 
 
 class Steps(NamedTuple):
@@ -28,7 +33,7 @@ class Steps(NamedTuple):
     streams: Sequence[Hashable]
 
     def part(self, rows: slice) -> "Steps":
-        """A slice of the steps."""
+        """Return a slice of the steps."""
         nests = ([array[rows] for array in arrays] for arrays in self[:3])
         return Steps(*nests, *(column[rows] for column in self[3:]))  # type: ignore[arg-type]
 
@@ -50,7 +55,7 @@ class Staging:
         self._first_rows: list[np.ndarray] = []
 
     def first_rows(self, count: int) -> list[np.ndarray]:
-        """`views` and the columns of `steps`, cut to `count` rows, which rarely changes."""
+        """Return `views` and the columns of `steps`, cut to `count` rows, which rarely changes."""
         if not self._first_rows or len(self._first_rows[0]) != count:
             columns = [
                 self.steps[name] for name in ("previous", "reward", "terminated", "truncated")
@@ -62,7 +67,7 @@ class Staging:
 class Store:
     """The arrays that hold the transitions of one layout, and each stream's newest row."""
 
-    ID: Any = np.uint32
+    ID: type[np.unsignedinteger] = np.uint32
 
     def __init__(self, layout: Layout, rows: Rows, compress: bool) -> None:
         self.layout = layout
@@ -97,7 +102,7 @@ class Store:
         return self.rows.written_slots * self.row_bytes + self.frame_bytes + self._staging.nbytes
 
     def last_key(self, stream: Hashable) -> int:
-        """The key of the newest row in the open episode of `stream`, or NONE."""
+        """Return the key of the newest row in the open episode of `stream`, or NONE."""
         key = self.last_keys.get(stream, NONE)
         return key if self.rows.holds(key) else NONE
 
@@ -119,7 +124,7 @@ class Store:
             raise
 
     def stage(self, steps: Steps, first_key: int) -> dict[Hashable, int]:
-        """Lay out up to `rows_at_once` steps for `commit`. Returns each stream's last key."""
+        """Lay out up to `rows_at_once` steps for `commit`. Return each stream's last key."""
         count = len(steps.streams)
         if count > self._staging.rows:
             self._staging = Staging(self.layout, count)
@@ -164,27 +169,27 @@ class Store:
         self._forecast.start_over()
 
     def bytes_per_row(self) -> float:
-        """The mean size of a row with its frames."""
+        """Return the mean size of a row with its frames."""
         return self.row_bytes + self.frames.used_bytes / max(1, len(self.rows))
 
     def read_leaf(
         self, leaf: int, first: np.ndarray, last: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        """One leaf of the obs at the slots `first`, and of the next_obs at the slots `last`."""
+        """Return one leaf of the obs at the slots `first`, and of the next_obs at `last`."""
         both = self.layout.cuts[leaf].view(self._read_bytes(leaf, first, last))
         return both[: len(first)], both[len(first) :]
 
     def _read_bytes(self, leaf: int, first: np.ndarray, last: np.ndarray) -> np.ndarray:
         return self.frames.read_bytes(leaf, self.ids, first, last)
 
-    def all_extras(self, slots: np.ndarray) -> dict[str, Any]:
-        """The extras of single steps, and over those their next_extras."""
+    def all_extras(self, slots: np.ndarray) -> dict[str, Nest]:
+        """Return the extras of single steps, and over those their next_extras."""
         extras = [column[slots] for column in self._columns[1]]
         next_extras = [column[slots] for column in self._columns[2]]
         return self.layout.extras.build(extras) | self.layout.next_extras.build(next_extras)
 
     def read(self, slots: np.ndarray, weight: np.ndarray, n_step: int, gamma: float) -> Batch:
-        """The windows of up to `n_step` steps that start at `slots`."""
+        """Return the windows of up to `n_step` steps that start at `slots`."""
         layout = self.layout
         actions, extras, next_extras = self._columns
         n = len(slots)
@@ -239,11 +244,6 @@ def drop_lost_links(table: np.ndarray, first_key: int, count: int, steps: np.nda
             steps[i].previous = NONE
 
 
-FIRST_CHECK_BYTES = 2**24
-FEWEST_RECENT_BYTES = 2**23
-FEWEST_ROWS = 32
-
-
 class RamForecast:
     """Projects the size of the newest frames over the whole capacity.
 
@@ -258,7 +258,7 @@ class RamForecast:
         self._has_warned = False
 
     def start_over(self) -> None:
-        """Call this once the frames have given their RAM back."""
+        """Check from the first threshold again, once the frames have given their RAM back."""
         self._next_check = FIRST_CHECK_BYTES
 
     def check(self) -> None:

@@ -14,15 +14,20 @@ from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
-from ale_py import Action
+from ale_py import Action, roms
 from ale_py.vector_env import AtariVectorEnv
 
 from ..memory import ReplayMemory, checks
-from .base import Recording, Step
+from .base import Info, Recording, Step
 from .capturing import stacking_for
 from .vector import VectorCapture
 
 ENV_ID = re.compile(r"(?:ale_py:)?(ALE/)?(\w+?)(NoFrameskip|Deterministic)?(-v[045])?")
+NO_SEED = -1
+ROLLS_A_FRAME = 2  # One for each player. The first player's comes first.
+MOST_RESETS = 200  # This bounds the time that a reset takes when nearly every action sticks.
+# These games play through their own menus as they reset, which uses up an unknown number of rolls.
+SELF_STARTING = ("berzerk", "double_dunk")
 
 
 def atari(
@@ -67,8 +72,6 @@ def atari(
         >>> env.reset(seed=0)[0].shape
         (2, 4, 84, 84)
     """
-    pass  # Only Atari users wait for ale-py's import.
-
     if memory is not None:
         stacking_for(memory, frame_stack, "zero")
     frame_skip = checks.count("frame_skip", frame_skip)
@@ -102,7 +105,7 @@ def allow_swallowed_fire(env: Any) -> None:
 
 
 def for_learning(step: Step, clip_rewards: bool, life_loss_terminal: bool) -> Step:
-    """The step to store: its reward clipped to [-1, 1], and a lost life made terminal."""
+    """Return the step to store: its reward clipped to [-1, 1], and a lost life made terminal."""
     if clip_rewards:
         step = step._replace(reward=np.minimum(np.maximum(step.reward, -1), 1))
     if life_loss_terminal:
@@ -112,21 +115,19 @@ def for_learning(step: Step, clip_rewards: bool, life_loss_terminal: bool) -> St
 
 
 def game_id(rom: str) -> str:
-    """Such as "ALE/MsPacman-v5" for "ms_pacman"."""
+    """Return the Gymnasium id of a ROM, such as "ALE/MsPacman-v5" for "ms_pacman"."""
     return f"ALE/{rom.title().replace('_', '')}-v5"
 
 
 @cache
 def game_ids() -> dict[str, str]:
-    """The Gymnasium id of each game, and the name of its ROM."""
-    from ale_py import roms
-
+    """Map the Gymnasium id of each game to the name of its ROM."""
     names = set(roms.get_all_rom_ids()) - {"combat", "joust", "maze_craze", "warlords"}  # 2 players
     return {game_id(name): name for name in sorted(names)}
 
 
 def find_rom(env_id: str) -> str | None:
-    """The ROM that an id or a game's name stands for, or None."""
+    """Return the ROM that an id or a game's name stands for, or None."""
     match = ENV_ID.fullmatch(env_id)
     if not match:
         return None
@@ -135,18 +136,11 @@ def find_rom(env_id: str) -> str | None:
 
 
 def rom_name(env_id: str) -> str:
-    """Like `find_rom`, but an unknown game is an error that names the nearest."""
+    """Return what `find_rom` finds, or raise an error that names the nearest games."""
     if rom := find_rom(env_id):
         return rom
     nearest = difflib.get_close_matches(env_id, game_ids(), 3, 0)
     raise ValueError(f"{env_id!r} is not an Atari game. The nearest are {', '.join(nearest)}.")
-
-
-NO_SEED = -1
-ROLLS_A_FRAME = 2  # One for each player. The first player's comes first.
-MOST_RESETS = 200  # This bounds the time that a reset takes when nearly every action sticks.
-# These games play through their own menus as they reset, which uses up an unknown number of rolls.
-SELF_STARTING = ("berzerk", "double_dunk")
 
 
 class Dice(NamedTuple):
@@ -160,17 +154,20 @@ class Dice(NamedTuple):
 
     @classmethod
     def seeded(cls, seed: int, began_at: int) -> "Dice":
-        """Seeding loads the game anew, and the only frames so far are those of the load's reset."""
+        """Start the dice of an emulator that has just been seeded.
+
+        Seeding loads the game anew, and the only frames so far are those of the load's reset.
+        """
         return cls(np.random.RandomState(seed), began_at, unrolled_frames=began_at)
 
     def at_next_game(self, began_at: int) -> "Dice":
-        """The dice after all the frames of the current game."""
+        """Return the dice after all the frames of the current game."""
         generator = copy.deepcopy(self.generator)
         _roll(generator, ROLLS_A_FRAME * max(0, began_at - self.began_at - self.unrolled_frames))
         return Dice(generator, began_at, self.unrolled_frames)
 
     def swallow_fire(self, sticky_actions: float) -> bool:
-        """Whether the game's first frame repeats the action before it."""
+        """Return whether the game's first frame repeats the action before it."""
         return bool(_roll(copy.deepcopy(self.generator), 1)[0] / 2**32 < sticky_actions)
 
 
@@ -190,7 +187,7 @@ class ServingAtariEnv(AtariVectorEnv):
         self._dice: dict[int, Dice] = {}
         self._ended = np.zeros(num_envs, bool)
 
-    def reset(self, *, seed: Any = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+    def reset(self, *, seed: Any = None, options: Info | None = None) -> tuple[Any, Info]:
         """Reset all games, or those of `options["reset_mask"]`, until FIRE has counted in each."""
         if not self.ensures_fire:
             return super().reset(seed=seed, options=options)
@@ -214,7 +211,7 @@ class ServingAtariEnv(AtariVectorEnv):
         return self._serve(envs, obs, info)
 
     def _seeds(self, seed: Any, envs: list[int]) -> Any:
-        """A seed for each of `envs`. Only the dice of a seeded emulator can be followed."""
+        """Return a seed for each of `envs`. Only the dice of a seeded emulator can be followed."""
         if seed is None:
             seed = np.full(len(envs), NO_SEED)
         elif isinstance(seed, int):
@@ -230,7 +227,7 @@ class ServingAtariEnv(AtariVectorEnv):
         return self.recv()
 
     def recv(self) -> tuple:
-        """The results of `send`."""
+        """Return the results of `send`."""
         obs, reward, terminated, truncated, info = super().recv()
         if self.ensures_fire:
             was_ended = self._ended
@@ -241,11 +238,11 @@ class ServingAtariEnv(AtariVectorEnv):
                 obs, info = self._serve(envs, obs, info)
         return obs, reward, terminated, truncated, info
 
-    def _follow(self, envs: list[int], info: dict[str, Any]) -> None:
+    def _follow(self, envs: list[int], info: Info) -> None:
         for i in envs:
             self._dice[i] = self._dice[i].at_next_game(_began_at(info, i))
 
-    def _serve(self, envs: list[int], obs: Any, info: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    def _serve(self, envs: list[int], obs: np.ndarray, info: Info) -> tuple[np.ndarray, Info]:
         """Reset again those of the new games in `envs` whose FIRE was swallowed."""
         for _ in range(MOST_RESETS):
             envs = [i for i in envs if self._dice[i].swallow_fire(self._sticky_actions)]
@@ -256,5 +253,5 @@ class ServingAtariEnv(AtariVectorEnv):
         return obs, info
 
 
-def _began_at(info: dict[str, Any], env: int) -> int:
+def _began_at(info: Info, env: int) -> int:
     return int(info["frame_number"][env] - info["episode_frame_number"][env])

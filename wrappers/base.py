@@ -1,10 +1,10 @@
-"""What the capture wrappers have in common: hooks, columns from `info`, and frame stacks."""
+"""What the capture wrappers share: hooks, columns from `info`, frame stacks and safe calls."""
 
 import contextlib
 import copy
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from gymnasium import Space
@@ -14,9 +14,19 @@ from ..memory import ReplayMemory, checks
 from ..memory.guard import NestedCallError
 from ..memory.insertion import first_stack, next_stack
 from ..memory.nest import Nest, map_leaves
-from .spaces import bounds, map_space
+from .spaces import SpaceReader, bounds, map_space
 
 Info = dict[str, Any]
+NEEDS_A_RESET = (
+    "no episode is under way: the env has not been reset, its episode has ended, or its last call "
+    "was interrupted. Call env.reset() before step."
+)
+NESTED = (
+    "one call has interrupted a step or a reset of the same env. In a signal handler, set a flag "
+    "or raise SystemExit, and use the env after that."
+)
+# Takes what the env returned, and whether its rows are stored already. Returns what to pass on.
+Finish = Callable[[tuple, bool], tuple]
 
 
 class Step(NamedTuple):
@@ -64,8 +74,8 @@ class Recording:
         self.has_columns = bool(self.info_keys or self.state_keys)
         self.reads_info = self.has_columns or hook is not None
 
-    def read_extras(self, extras: Any, batch: tuple[int, ...]) -> Info:
-        """A copy of the columns that a caller gave with an action, with `batch` as leading axes."""
+    def read_extras(self, extras: Info, batch: tuple[int, ...]) -> Info:
+        """Copy the columns that a caller gave with an action, with `batch` as leading axes."""
         if not isinstance(extras, Mapping):
             raise TypeError(f"extras must be a dict of columns, not a {type(extras).__name__}")
         if taken := sorted(extras.keys() & {*self.info_keys, *self.state_keys}):
@@ -83,7 +93,7 @@ class Recording:
         return {name: map_leaves(partial(read, name), value) for name, value in extras.items()}
 
     def stored(self, step: Step, real: np.ndarray | None = None) -> tuple[Step, Info, Info]:
-        """The step to store, its extras and its next_extras. `real` marks a vector's true steps."""
+        """Return the step to store, its extras and next_extras. `real` marks a vector's steps."""
         extras = {key: _column(step.info, key, real) for key in self.info_keys}
         extras |= {key: _column(step.previous_info, key, real) for key in self.state_keys}
         next_extras = {key: _column(step.info, key, real) for key in self.state_keys}
@@ -119,7 +129,7 @@ def _column(info: Info, key: str, real: np.ndarray | None) -> Nest:
 
 
 def snapshot(value: Any) -> Any:
-    """A copy of the arrays and containers in `value`, which an env may go on to overwrite."""
+    """Copy the arrays and containers in `value`, which an env may go on to overwrite."""
     if isinstance(value, dict):
         return {key: snapshot(part) for key, part in value.items()}
     if type(value) in (list, tuple):
@@ -128,7 +138,7 @@ def snapshot(value: Any) -> Any:
 
 
 def merge_info(old: Any, new: Any, rows: np.ndarray) -> Any:
-    """A vector env's info, taken from `new` for the envs in `rows` and from `old` for the rest."""
+    """Merge a vector env's infos: from `new` for the envs in `rows`, and `old` for the rest."""
     if isinstance(new, list):  # DictInfoToList gives a dict for each env.
         return [new[i] if is_new else old[i] for i, is_new in enumerate(rows)]
     merged = old | new
@@ -144,12 +154,15 @@ def merge_info(old: Any, new: Any, rows: np.ndarray) -> Any:
     return merged
 
 
-def _per_env(value: Any, rows: np.ndarray) -> bool:
+def _per_env(value: object, rows: np.ndarray) -> bool:
     return isinstance(value, np.ndarray) and value.shape[:1] == rows.shape
 
 
 class Stacker:
-    """With no `depth`, an observation is its own stack. `axis` is 1 for a vector env."""
+    """Stacks an env's frames. With no `depth`, an observation is its own stack.
+
+    `axis` is where the frames go: 0 for one env, and 1 for a vector env.
+    """
 
     def __init__(self, space: Space, depth: int | None, padding: str, axis: int) -> None:
         self.depth = depth
@@ -159,14 +172,14 @@ class Stacker:
         self.zeros = map_space(_nearest_zero, space, "obs") if padding == "zero" else None
 
     def start(self, frame: Nest) -> Nest:
-        """The stack that begins an episode with `frame`."""
+        """Return the stack that begins an episode with `frame`."""
         if not (depth := self.depth):
             return frame
         pads = frame if self.zeros is None else self.zeros
         return map_leaves(lambda new, pad: first_stack(new, depth, pad, self._axis), frame, pads)
 
     def push(self, stack: Nest, frame: Nest) -> Nest:
-        """A new stack, with `frame` as its newest frame."""
+        """Return a new stack, with `frame` as its newest frame."""
         if not self.depth:
             return frame
         return map_leaves(lambda old, new: next_stack(old, new, self._axis), stack, frame)
@@ -177,7 +190,7 @@ def _nearest_zero(space: Any, name: str) -> np.ndarray:
 
 
 def where(rows: np.ndarray, chosen: Nest, others: Nest) -> Nest:
-    """A batch with the `rows` of `chosen`, and the rest of `others`."""
+    """Return a batch with the `rows` of `chosen`, and the rest of `others`."""
 
     def pick(new: np.ndarray, old: np.ndarray) -> np.ndarray:
         mixed = old.copy()
@@ -188,20 +201,8 @@ def where(rows: np.ndarray, chosen: Nest, others: Nest) -> Nest:
 
 
 def for_caller(obs: Nest) -> Nest:
-    """A copy that the caller may change without changing what we store."""
+    """Copy `obs`, so that the caller may change it without changing what we store."""
     return map_leaves(lambda leaf: leaf.copy() if leaf.ndim else leaf[()], obs)
-
-
-NEEDS_A_RESET = (
-    "no episode is under way: the env has not been reset, its episode has ended, or its last call "
-    "was interrupted. Call env.reset() before step."
-)
-NESTED = (
-    "one call has interrupted a step or a reset of the same env. In a signal handler, set a flag "
-    "or raise SystemExit, and use the env after that."
-)
-# Takes what the env returned, and whether its rows are stored already. Returns what to pass on.
-Finish = Callable[[Any, bool], Any]
 
 
 class BaseCapture:
@@ -213,11 +214,16 @@ class BaseCapture:
 
     memory: ReplayMemory
     _streams: list[object]
+    _frames: SpaceReader
+    _stacker: Stacker
     _obs: Nest = None  # What the agent acts on next, or None if a reset must come first.
     _is_in_a_call = False
 
-    def _call_env(self, before: Nest, call: Callable[[], Any], finish: Finish) -> Any:
-        """`before` is the `_obs` that the caller read. `finish` must set `_obs` after it stores."""
+    def _call_env(self, before: Nest, call: Callable[[], tuple], finish: Finish) -> tuple:
+        """Run `call` on the env and `finish` on its answer, and return what `finish` gives.
+
+        `before` is the `_obs` that the caller read. `finish` must set `_obs` after it stores.
+        """
         first_key = self.memory.rows.next_key
         if self._is_in_a_call:
             raise NestedCallError(NESTED)
@@ -242,14 +248,19 @@ class BaseCapture:
         keys = [self.memory.last_key(stream) for stream in self._streams]
         return self._obs is not None or max(keys) >= first_key
 
-    def _end_episodes(self) -> None:
-        """Let the memory forget the streams of an env that is closing."""
+    def _shown(self, obs: Nest) -> Nest:
+        """Return the env's own `obs`, or a copy of ours if that is stacked or converted."""
+        return for_caller(self._obs) if self._stacker.depth or self._frames.converted else obs
+
+    def close(self, **kwargs: Any) -> None:
+        """Close the env. The memory keeps its rows, and forgets the env's streams."""
         # This only tidies up, so it must not stop a signal handler from closing the env.
         with contextlib.suppress(NestedCallError):
             self.memory.end_episodes(self._streams)
+        super().close(**kwargs)  # type: ignore[misc]
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        """A deep copy of a wrapper writes to the same memory, as streams of its own."""
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """Copy the wrapper but not its memory, to which the copy writes as streams of its own."""
         memo.setdefault(id(self.memory), self.memory)
         twin = memo[id(self)] = object.__new__(type(self))
         vars(twin).update(copy.deepcopy(vars(self), memo))

@@ -6,22 +6,13 @@ from functools import partial
 from typing import Any
 
 import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec
 
 from ..memory import ReplayMemory
 from ..memory.insertion import check_stacking
 from ..memory.nest import Nest
 from . import specs
-from .base import (
-    NEEDS_A_RESET,
-    BaseCapture,
-    Hook,
-    Info,
-    Recording,
-    Stacker,
-    Step,
-    for_caller,
-    snapshot,
-)
+from .base import NEEDS_A_RESET, BaseCapture, Hook, Info, Recording, Stacker, Step, snapshot
 from .spaces import ActionReader, SpaceReader
 from .vector import VectorCapture
 
@@ -78,7 +69,7 @@ def capture(
 def stacking_for(
     memory: ReplayMemory, frame_stack: int | None, padding: str
 ) -> tuple[int | None, str]:
-    """The stacking that the wrapper and its memory agree on. Either may ask for zero padding."""
+    """Return the stacking that a wrapper and its memory agree on. Either may ask for zeros."""
     if not isinstance(memory, ReplayMemory):
         raise TypeError(f"capture(env, memory) needs a ReplayMemory, not {type(memory).__name__}")
     depth = check_stacking(frame_stack, padding) or memory.frame_stack
@@ -91,7 +82,7 @@ def stacking_for(
 
 
 class Capture(BaseCapture, gym.Wrapper):
-    """Made by `capture`. Set `recording` to False to play without remembering."""
+    """Remembers the steps of one env, except while `recording` is set to False."""
 
     def __init__(
         self, env: gym.Env, memory: ReplayMemory, depth: int | None, padding: str, what: Recording
@@ -110,11 +101,11 @@ class Capture(BaseCapture, gym.Wrapper):
         self._ended = False
 
     @property
-    def spec(self) -> Any:  # type: ignore[override]
+    def spec(self) -> EnvSpec | None:  # type: ignore[override]
         """The spec of an env that shows the same observations, and remembers nothing."""
         return specs.with_stacking(self.env.spec, self._stacker)
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, Info]:
+    def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[Any, Info]:
         """Reset the env, and start a new episode in the memory."""
         if multiprocessing.current_process().name.startswith("Worker<"):
             raise RuntimeError(
@@ -125,7 +116,7 @@ class Capture(BaseCapture, gym.Wrapper):
         return self._call_env(self._obs, call, self._after_reset)
 
     def _after_reset(self, answer: tuple, is_stored: bool) -> tuple:
-        """This also serves the step in which Autoreset ignores the action and resets the env."""
+        """Start an episode, after a reset or a step in which Autoreset has ignored the action."""
         obs, *outcome, info = answer
         self.memory.end_episode(self._streams[0])
         self._ended = False
@@ -133,10 +124,7 @@ class Capture(BaseCapture, gym.Wrapper):
         self._obs = self._stacker.start(self._frames.read(obs))
         return self._shown(obs), *outcome, info
 
-    def _shown(self, obs: Any) -> Any:
-        return for_caller(self._obs) if self._stacker.depth or self._frames.converted else obs
-
-    def step(self, action: Any, *, extras: Any = None) -> tuple[Any, Any, bool, bool, Info]:
+    def step(self, action: Any, *, extras: Info | None = None) -> tuple[Any, Any, bool, bool, Info]:
         """Step the env, and remember the transition with any further columns in `extras`."""
         before = self._obs
         if before is None or (self._ended and not self._autoresets):
@@ -185,13 +173,8 @@ class Capture(BaseCapture, gym.Wrapper):
         self._obs = after
         return self._shown(obs), reward, terminated, truncated, info
 
-    def close(self) -> None:
-        """Close the env. The memory keeps its rows."""
-        self._end_episodes()
-        super().close()
 
-
-def _has_autoreset(env: Any) -> bool:
+def _has_autoreset(env: gym.Env) -> bool:
     while isinstance(env, gym.Wrapper):
         if isinstance(env, gym.wrappers.Autoreset):
             return True

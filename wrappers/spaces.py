@@ -13,7 +13,7 @@ ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiB
 
 
 def map_space(function: Callable[[Any, str], Any], space: Space, name: str) -> Nest:
-    """A nest like the values of `space`, holding `function(leaf space, its path)`."""
+    """Return a nest like the values of `space`, holding `function(leaf space, its path)`."""
     if isinstance(space, spaces.Dict):
         return {key: map_space(function, part, f"{name}[{key!r}]") for key, part in space.items()}
     if isinstance(space, spaces.Tuple):
@@ -27,7 +27,7 @@ def map_space(function: Callable[[Any, str], Any], space: Space, name: str) -> N
 
 
 def bounds(space: Any) -> tuple[Any, Any]:
-    """The lowest and the highest values of a space that holds arrays."""
+    """Return the lowest and the highest values of a space that holds arrays."""
     if isinstance(space, spaces.Box):
         return space.low, space.high
     if isinstance(space, spaces.MultiBinary):
@@ -45,7 +45,7 @@ class SpaceReader:
         self.read = _reader_of(map_space(self._leaf_reader, space, name), name)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy needs functions of its own."""
+        """Rebuild a copy from the arguments, since it needs functions of its own."""
         return type(self), self._arguments
 
     def _leaf_reader(self, space: Any, name: str) -> Callable[[Any], Any]:
@@ -64,7 +64,7 @@ class SpaceReader:
 
 
 class ActionReader(SpaceReader):
-    """Also refuses NaN, and discrete actions out of range: they hang some envs."""
+    """A `SpaceReader` that refuses NaN and discrete actions out of range, which hang some envs."""
 
     def _leaf_reader(self, space: Any, name: str) -> Callable[[Any], Any]:
         copy, (low, high) = super()._leaf_reader(space, name), bounds(space)
@@ -101,7 +101,7 @@ def _convert(value: Any, name: str, shape: tuple[int, ...], dtype: np.dtype) -> 
 
 
 def _reader_of(readers: Nest, name: str) -> Callable[[Any], Nest]:
-    """One function that applies a nest of them."""
+    """Combine a nest of readers into one function."""
     if callable(readers):
         return readers
     is_dict = isinstance(readers, dict)

@@ -14,7 +14,7 @@ from gymnasium.vector import VectorEnv, VectorWrapper
 from gymnasium.wrappers import FrameStackObservation, vector
 from gymnasium.wrappers.utils import create_zero_array
 
-from ..memory.nest import leaves, map_leaves
+from ..memory.nest import Nest, leaves, map_leaves
 from .base import Stacker
 
 # The vector wrappers that change no observation, action or reward.
@@ -29,7 +29,7 @@ VECTOR_ARGUMENTS = ("num_envs", "vectorization_mode", "vector_kwargs", "wrappers
 
 
 def with_stacking(spec: EnvSpec | None, stacker: Stacker) -> EnvSpec | None:
-    """`spec`, with Gymnasium's own frame stack in the place of ours."""
+    """Return `spec` with Gymnasium's own frame stack in the place of ours."""
     if spec is None or not stacker.depth:
         return spec
     stacking = FrameStackObservation.wrapper_spec(**_arguments(stacker))
@@ -43,8 +43,8 @@ def _arguments(stacker: Stacker) -> dict[str, Any]:
     return {"stack_size": stacker.depth, "padding_type": _padding_type(stacker)}
 
 
-def _padding_type(stacker: Stacker) -> Any:
-    """The name of the padding, or the frame itself where Gymnasium's zero is not ours."""
+def _padding_type(stacker: Stacker) -> str | Nest:
+    """Return the name of the padding, or the frame itself where Gymnasium's zero is not ours."""
     if stacker.zeros is None:
         return "reset"
     theirs = create_zero_array(stacker.frame_space)
@@ -54,7 +54,7 @@ def _padding_type(stacker: Stacker) -> Any:
 
 
 def of_vector(env: VectorEnv, stacker: Stacker) -> EnvSpec | None:
-    """The spec for `gymnasium.make_vec`, in which each copy stacks its own frames."""
+    """Return the spec for `gymnasium.make_vec`, in which each copy stacks its own frames."""
     spec = env.spec
     if spec is None or not stacker.depth:
         return spec
@@ -66,7 +66,7 @@ def of_vector(env: VectorEnv, stacker: Stacker) -> EnvSpec | None:
 
 
 def of_one_env(env: VectorEnv) -> EnvSpec | None:
-    """The spec of one copy in a vector env, or None if no spec makes an env that acts like it."""
+    """Return the spec of one copy in a vector env, or None if no spec makes an env like it."""
     while isinstance(env, VectorWrapper):
         if not isinstance(env, WATCHERS):
             return None

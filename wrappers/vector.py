@@ -8,6 +8,7 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
+from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
 from gymnasium.vector.utils import batch_space
 
@@ -30,7 +31,7 @@ from .spaces import ActionReader, SpaceReader
 
 
 class VectorCapture(BaseCapture, VectorWrapper):
-    """Made by `capture`. Set `recording` to False to play without remembering."""
+    """Remembers the steps of a vector env, except while `recording` is set to False."""
 
     def __init__(
         self, env: VectorEnv, memory: ReplayMemory, depth: int | None, padding: str, what: Recording
@@ -57,13 +58,13 @@ class VectorCapture(BaseCapture, VectorWrapper):
         self.state_keys = what.state_keys
 
     @property
-    def spec(self) -> Any:  # type: ignore[override]
+    def spec(self) -> EnvSpec | None:  # type: ignore[override]
         """The spec of a vector env that shows the same observations, and remembers nothing."""
         return specs.of_vector(self.env, self._stacker)
 
     @property
-    def single_spec(self) -> Any:
-        """The same for one copy of the env, or None if Gymnasium cannot make one."""
+    def single_spec(self) -> EnvSpec | None:
+        """The `spec` of one copy of the env, or None if Gymnasium cannot make one."""
         if self._quirks.is_ale:  # The single env of ale-py does no preprocessing.
             return None
         return specs.with_stacking(specs.of_one_env(self.env), self._stacker)
@@ -74,14 +75,14 @@ class VectorCapture(BaseCapture, VectorWrapper):
         return self._info
 
     def open_episodes(self) -> list[int]:
-        """The key of each env's newest transition, for `reopen_episode`."""
+        """Return the key of each env's newest transition, for `reopen_episode`."""
         return [self.memory.last_key(stream) for stream in self._streams]
 
     def reopen_episode(self, env: int, key: int) -> None:
         """Link the next step of `env` to a transition from before the memory was saved."""
         self.memory.reopen_episode(self._streams[env], key)
 
-    def reset(self, *, seed: Any = None, options: Any = None) -> tuple[Any, Info]:
+    def reset(self, *, seed: Any = None, options: Info | None = None) -> tuple[Any, Info]:
         """Reset all envs, or those of `options["reset_mask"]`, and start their new episodes."""
         before = self._obs
         fresh = self._reset_mask(options)
@@ -106,8 +107,8 @@ class VectorCapture(BaseCapture, VectorWrapper):
         self._obs = self._restart(fresh, frames, before if self._stacker.depth else None)
         return self._shown(obs), info
 
-    def _reset_mask(self, options: Any) -> np.ndarray:
-        """Read before the env is called: some envs take the mask out of `options`."""
+    def _reset_mask(self, options: Info | None) -> np.ndarray:
+        """Check and copy the mask before the env is called, as some take it out of `options`."""
         mask = (options or {}).get("reset_mask", np.ones(self.num_envs, bool))
         if not isinstance(mask, np.ndarray) or (mask.dtype, mask.shape) != (bool, (self.num_envs,)):
             raise ValueError(f"reset_mask must be an array of {self.num_envs} bools, not {mask!r}")
@@ -127,10 +128,7 @@ class VectorCapture(BaseCapture, VectorWrapper):
     def _cut(self, rows: np.ndarray) -> None:
         self.memory.end_episodes(list(compress(self._streams, rows.tolist())))
 
-    def _shown(self, obs: Any) -> Any:
-        return for_caller(self._obs) if self._stacker.depth or self._frames.converted else obs
-
-    def step(self, actions: Any, *, extras: Any = None) -> tuple[Any, Any, Any, Any, Info]:
+    def step(self, actions: Any, *, extras: Info | None = None) -> tuple[Any, Any, Any, Any, Info]:
         """Step every env, and remember the transitions of those that did not just reset.
 
         `extras` are further columns to store, each with an entry for every env.
@@ -159,7 +157,10 @@ class VectorCapture(BaseCapture, VectorWrapper):
         answer: tuple,
         is_stored: bool,
     ) -> tuple:
-        """`waiting` marks the envs that next-step autoreset has reset instead of stepping."""
+        """Store the step, and move the stacks on.
+
+        `waiting` marks the envs that next-step autoreset has reset instead of stepping.
+        """
         obs, reward, terminated, truncated, info = answer
         self._quirks.after_step(terminated, info)
         frames = self._frames.read(obs)
@@ -240,11 +241,6 @@ class VectorCapture(BaseCapture, VectorWrapper):
             stream=streams, extras=extras, next_extras=next_extras, stacked=True,
         )  # fmt: skip
 
-    def close(self, **kwargs: Any) -> None:
-        """Close the envs. The memory keeps its rows."""
-        self._end_episodes()
-        super().close(**kwargs)
-
 
 class Quirks:
     """What is known of one vector env's kind, and the checks that it needs."""
@@ -282,7 +278,7 @@ class Quirks:
             )
         self._terminated = self._terminated & ~mask
 
-    def after_reset(self, info: Any) -> None:
+    def after_reset(self, info: Info | list[Info]) -> None:
         """Refuse an `info` that is a list, where entries must be read from it."""
         if self._needs_dict_info and not isinstance(info, dict):
             raise TypeError(
@@ -292,7 +288,7 @@ class Quirks:
             )
 
     def after_step(self, terminated: np.ndarray, info: Info) -> None:
-        """`life_loss_info` cannot be read back. Its sign is an ending that restarts no game."""
+        """Refuse ale-py's `life_loss_info`, which shows only as an ending that restarts no game."""
         if not self.is_ale:
             return
         flagged = terminated if self.mode == AutoresetMode.SAME_STEP else self._terminated
@@ -306,7 +302,7 @@ class Quirks:
         self._terminated = terminated.copy()
 
     def check_final_obs(self, final: Nest, first: Nest) -> None:
-        """An env that reuses its array overwrites the final observation with the next first one."""
+        """Refuse an env that reuses its array, and so overwrites an episode's final observation."""
         if self._copies_obs or not hasattr(self._env, "env_fns"):
             return
         pairs = zip(leaves(final), leaves(first), strict=True)
@@ -319,7 +315,7 @@ class Quirks:
             self._copies_obs = True
 
     def _reset_overwrites_a_step(self) -> bool:
-        """Tried on another copy of the env. One that cannot be tried is trusted."""
+        """Try on another copy whether a reset changes a step's obs. Trust an env that fails."""
         with contextlib.suppress(Exception):
             env = self._env.env_fns[0]()
             if any(env.unwrapped is live.unwrapped for live in getattr(self._env, "envs", ())):

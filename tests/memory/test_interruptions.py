@@ -38,8 +38,7 @@ from relive.wrappers.vector import VectorCapture
 OURS = tuple(str(Path(package.__file__).parent) for package in (relive.memory, relive.wrappers))
 # These files, like constructors and comprehensions, only make new values. An interruption inside
 # them is the same as one at their call.
-PURE = ("checks.py", "fields.py", "layout.py", "nest.py", "batch.py", "spaces.py", "stacker.py")
-PURE += ("packing.py", "segments.py", "newest.py", "heads.py", "compact_saving.py")
+PURE = ("checks.py", "layout.py", "nest.py", "batch.py", "spaces.py", "segments.py")
 # Only these instructions can change an object, so a point is the instruction after one of them.
 CHANGING = ("CALL", "STORE_ATTR", "STORE_SUBSCR", "BEFORE_WITH", "BINARY_OP")
 CHANGING_CODES = {code for name, code in dis.opmap.items() if name.startswith(CHANGING)}
