@@ -3,6 +3,8 @@
 import copy
 import os
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -15,7 +17,7 @@ from ..memory import Batch, checks
 from ..memory.nest import Nest, map_leaves
 from ..memory.sequences import STATE
 from . import export, fast, habits, model_file
-from .actions import Actions
+from .actions import MOST_OUTPUTS, Actions
 from .copying import own_copies
 from .devices import find_device, on_device
 from .explorers import EpsilonGreedy, Explorer, Question
@@ -24,11 +26,12 @@ from .networks import QNetwork
 from .networks.encoders import leaf_spaces
 from .optimizers import Optimizer
 from .rules import Rule, built_in_rule
-from .rules.base import StandIn, check_loss, masked_loss
+from .rules.base import StandIn, check_loss, is_built_in, masked_loss
 from .rules.q_function import HandOut, QFunction, q_function_for
 
 Encoder = nn.Module | Callable[[Space], nn.Module] | None
 UNDISCOUNTED_STEPS = 1_000  # For which a reward is taken to recur, where gamma is 1.
+UPDATES_BETWEEN_FITS = 64  # Of the scaling.
 SWITCHES = ("double", "dueling", "noisy", "recurrent")
 ASSIGNABLE = ("loss", "rule", "device", "learning_rate", "optimizer")  # Also names of settings.
 
@@ -48,7 +51,7 @@ class DQN:
 
     Args:
         observation_space: The Gymnasium space of one env's observations.
-        action_space: That of its actions, which must be discrete.
+        action_space: That of its actions: discrete ones, a bounded Box, or a Dict or Tuple of them.
         config: The settings of the network, the built-in rule and the optimizer. By default, the
             agent is plain DQN.
         seed: Seeds the first weights, the random actions and the noise.
@@ -88,10 +91,11 @@ class DQN:
     ) -> None:
         self.observation_space = observation_space
         self.action_space = action_space
-        self.config = config = config or AgentConfig()
+        self.config = config = _fitting_the_rule(config or AgentConfig(), rule, action_space)
+        self.updates = 0
         self.env_setup: dict[str, Any] = {}
         self.rng = np.random.default_rng(seed)
-        self.actions = Actions(action_space)
+        self.actions = Actions(action_space, config)
         self.inputs = inputs_for(observation_space, self.actions, config)
         self.online, self.rule = self._new_network_and_rule(network, _rule_for(config, rule))
         if device == "auto" and fast.is_small(self.online, config):
@@ -112,14 +116,16 @@ class DQN:
             is_ready = network is None or isinstance(network, nn.Module)
             encoder = network if is_ready else network(self.observation_space)
             encoder, rule = own_copies(encoder, rule)
-            return QNetwork(self.observation_space, self.actions.count, self.config, encoder), rule
+            return QNetwork(self.observation_space, self.actions, self.config, encoder), rule
 
     def __repr__(self) -> str:
         shapes = map_leaves(lambda space: space.shape, leaf_spaces(self.observation_space))
         weights = sum(parameter.numel() for parameter in self.online.parameters())
         switches = "".join(f"{name}, " for name in SWITCHES if getattr(self.config, name))
+        sizes = self.actions.head_sizes
+        actions = f"{len(sizes)} parts of an action" if sizes[1:] else f"{sizes[0]:,} actions"
         return (
-            f"{type(self).__name__}(obs {shapes}, {self.actions.count:,} actions, {weights:,} "
+            f"{type(self).__name__}(obs {shapes}, {actions}, {weights:,} "
             f"weights, {switches}rule {type(self.rule).__name__}, on {self.device})"
         )
 
@@ -155,11 +161,46 @@ class DQN:
         transitions = self.inputs.transitions(batch, checks.count("updates", updates))
         if self.online.return_bounds is not None:
             self._cover_returns(transitions)
+        if self.config.scaling:
+            self._fit_scaling(transitions, updates)
+        transitions = self._in_the_rules_units(transitions)
         rows = len(transitions.action) // updates
         noises = tuple(self._draw_noises(rows) for _ in range(updates))
         # This calls `_burst` with tensors, unless a proved equal of it can run instead.
         self.loss, errors = self.path.learn(self, transitions, noises)
+        vars(self)["updates"] += updates
         return self.inputs.errors_of(batch, errors)
+
+    def _fit_scaling(self, batch: Transitions, updates: int) -> None:
+        """Follow the batches now and then, and at once if one shows something new."""
+        is_due = -self.updates % UPDATES_BETWEEN_FITS < updates
+        pairs = self.online.input_scalings(batch.next_obs)
+        if is_due or any(scaling.is_outdated_by(rows) for scaling, rows in pairs):
+            both = map_leaves(lambda *two: np.concatenate(two), batch.obs, batch.next_obs)
+            theirs = self.target.input_scalings(both)
+            for (own, rows), (twin, _) in zip(
+                self.online.input_scalings(both), theirs, strict=True
+            ):
+                own.fit(rows)
+                twin.load_state_dict(own.state_dict())
+        scaling = self.online.scaling
+        if scaling and (is_due or scaling.is_outdated_by(batch.reward)):
+            tensors, head = on_device(batch, self.device), self.target.head
+            with torch.no_grad():
+                values = q_function_for(tensors, self.target)(tensors.next_obs)
+                best = head.value_of(values, head.greedy(values, tensors.next_legal))
+            change = scaling.fit(
+                batch.reward, batch.reward + batch.discount * best.numpy(force=True)
+            )
+            for network in {self.online, self.target}:
+                network.rescale_outputs(*change)
+                network.scaling.statistics.copy_(scaling.statistics)  # type: ignore[union-attr]
+
+    def _in_the_rules_units(self, batch: Transitions) -> Transitions:
+        if not (self.online.scaling and is_built_in(self.rule)):
+            return batch
+        reward = self.online.scaling.standardized_rewards(batch.reward, batch.discount)
+        return batch._replace(reward=reward)
 
     def _cover_returns(self, batch: Transitions) -> None:
         """Let the atoms span what each reward would add up to, if it came at every step."""
@@ -177,10 +218,9 @@ class DQN:
 
     def _update(self, batch: Transitions, noises: Noises) -> tuple[Tensor, Tensor]:
         """Take one gradient step on the rule's loss."""
-        online = q_function_for(
-            batch, self.online, noises.choosing, noises.learning, noises.levels, learns=True
-        )
-        target = q_function_for(batch, self.target, noises.target, levels=noises.target_levels)
+        q_function = partial(q_function_for, batch, is_standardized=is_built_in(self.rule))
+        online = q_function(self.online, noises.choosing, noises.learning, noises.levels, True)
+        target = q_function(self.target, noises.target, levels=noises.target_levels)
         if self.hand_out:
             target.look_ahead(batch.next_obs, self.hand_out)
         loss, errors = self._loss(online, target, batch)
@@ -269,11 +309,15 @@ class DQN:
         explorer = explorer or EpsilonGreedy(checks.fraction("epsilon", epsilon), noise)
         is_noisy = explorer.uses_noise and self.config.noisy
 
-        def get_values() -> np.ndarray:
-            return self._values(obs, self.online.draw_noise(rng) if is_noisy else None, state)
+        def get_values(members: np.ndarray | None = None) -> np.ndarray:
+            draws = self.online.draw_noise(rng) if is_noisy else None
+            if members is None:
+                return self._values(obs, draws, state)
+            outputs = self.path.call(self, self._outputs, obs, draws).numpy(force=True)
+            return outputs[np.arange(rows), ..., members]
 
         # A recurrent state must see every observation, even if the action is random.
-        question = Question(get_values, (rows, self.actions.count), legal, state is not None)
+        question = Question(get_values, (rows, *self.actions.shape), legal, state is not None)
         indices = explorer.explore(question, step, rng)
         return self.actions.for_env(indices) if is_batch else self.actions.one_for_env(indices[0])
 
@@ -285,10 +329,14 @@ class DQN:
             state: For a recurrent agent, its state before `obs`. It is not changed.
 
         Returns:
-            An array of shape (actions,) or (rows, actions).
+            An array of shape (actions,) or (rows, actions), in the rewards' units. If each part of
+                an action has a head, (parts, choices) stands for (actions,), and an action's value
+                is the mean over its parts.
         """
         obs, rows, is_batch = self.inputs.batch_of(obs)
         values = self._values(obs, None, copy.copy(self.inputs.state_rows(state, rows)))
+        if self.actions.has_parts:
+            values = np.where(self.actions.exists, values, -np.inf)
         return values if is_batch else values[0]
 
     def new_state(self, envs: int | None = None) -> np.ndarray:
@@ -310,6 +358,10 @@ class DQN:
         with torch.inference_mode():
             outputs, state = self.online.step(obs, state, noise)
             return self.online.values(outputs), state
+
+    def _outputs(self, obs: Nest, noise: Tensor | None) -> Tensor:
+        with torch.inference_mode():
+            return self.online(obs, noise)
 
     def _predict(self, obs: Nest, noise: Tensor | None) -> Tensor:
         with torch.inference_mode():
@@ -333,9 +385,9 @@ class DQN:
     @torch.no_grad()
     def losses_on(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """Return the rule's loss and error for each row."""
-        transitions = on_device(self.inputs.transitions(batch), self.device)
-        online, target = (q_function_for(transitions, net) for net in (self.online, self.target))
-        return masked_loss(self.rule, online, target, transitions)
+        rows = on_device(self._in_the_rules_units(self.inputs.transitions(batch)), self.device)
+        q_function = partial(q_function_for, rows, is_standardized=is_built_in(self.rule))
+        return masked_loss(self.rule, q_function(self.online), q_function(self.target), rows)
 
     # Checkpoints and files
 
@@ -348,6 +400,7 @@ class DQN:
             "frozen": [name for name, tensor in parameters.items() if not tensor.requires_grad],
             "optimizer": self.optimizer.state_dict(),
             "learning_rate": self.learning_rate,
+            "updates": self.updates,
             "rule": self.rule.state_dict(),
             # A rule that has its own `state_dict` need not list its parameters in it.
             "rule_parameters": dict(self.rule.named_parameters()),
@@ -367,6 +420,7 @@ class DQN:
             tensor.requires_grad_(name not in state["frozen"])
         self.optimizer.load_state_dict(state["optimizer"], parameters)
         self.learning_rate = state["learning_rate"]
+        self.updates = state["updates"]
         self.rng.bit_generator.state = state["generator"]
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -407,6 +461,19 @@ class DQN:
         """Write a file that gives `values` without Relive: .onnx, or .pt2 for `torch.export`."""
         setup = model_file.shareable_setup(self.env_setup)
         export.write(self.online, self.observation_space, setup, path)
+
+
+def _fitting_the_rule(config: AgentConfig, rule: Any, space: Space) -> AgentConfig:
+    """Give a user's rule the joint head that it was written for, unless it takes parts."""
+    if not isinstance(rule, Rule) or is_built_in(rule) or rule.takes_parts:
+        return config
+    actions = Actions(space, config)
+    if actions.has_parts and actions.count > MOST_OUTPUTS:
+        raise ValueError(
+            f"{type(rule).__name__} expects a Q-value for each of {actions.count:,} combinations, "
+            "which is too many. Let it use online.head, and set takes_parts = True in its class."
+        )
+    return replace(config, max_joint_actions=MOST_OUTPUTS) if actions.has_parts else config
 
 
 def _rule_for(config: AgentConfig, rule: Rule | None) -> Rule:

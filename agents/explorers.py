@@ -9,7 +9,7 @@ import numpy as np
 class Question(NamedTuple):
     """The choice that an explorer has to make. Its values are worked out only on request."""
 
-    get_values: Callable[[], np.ndarray]
+    get_values: Callable[..., np.ndarray]  # It may be given an ensemble's member for each env.
     shape: tuple[int, ...]  # That of the values.
     legal: np.ndarray | None
     needs_values: bool  # Whether `get_values` must be called in any case.
@@ -39,7 +39,8 @@ class Explorer:
         """Return the number of an action for each env, counted from 0.
 
         Args:
-            values: The Q-values, of shape (envs, actions).
+            values: The Q-values, of shape (envs, actions). If each part of an action has its own
+                head, they are (envs, parts, choices), and the result is (envs, parts).
             legal: Bools of that shape that mark the legal actions, or None if all are legal.
             step: The run's steps so far.
             rng: The generator to draw from, so that a seed repeats the run.
@@ -85,13 +86,60 @@ class EpsilonGreedy(Explorer):
         """Toss a coin for each env. The network is not asked if all of them act at random."""
         get_values, shape, legal, needs_values = question
         epsilon = self.epsilon(step) if callable(self.epsilon) else self.epsilon
-        explores = [draw < epsilon for draw in rng.random(shape[0]).tolist()]
-        if all(explores) and not needs_values:
+        explores = rng.random(shape[:-1]) < epsilon
+        if explores.all() and not needs_values:
             return random_legal(shape, legal, rng)
         greedy = best_legal(get_values(), legal)
-        return (
-            np.where(explores, random_legal(shape, legal, rng), greedy) if any(explores) else greedy
-        )
+        if not explores.any():
+            return greedy
+        return np.where(explores, random_legal(shape, legal, rng), greedy)
+
+
+class Persistent(Explorer):
+    """Holds each random action for n steps, with odds of 1/n² (Dabney et al. 2021).
+
+    Each part of an action explores by itself. With an ensemble, one member plays each episode
+    (Osband et al. 2016).
+    """
+
+    def __init__(self, epsilon: Callable[[int], float], longest: int, ensemble: int) -> None:
+        self.epsilon = epsilon
+        self._ensemble = ensemble
+        odds = 1 / np.arange(1, longest + 1) ** 2
+        self._chances = np.cumsum(odds / odds.sum())[:-1]
+        # For each env: its held choices, the steps left for each, and its member or -1.
+        self._state: dict[str, np.ndarray] = {}
+
+    def explore(self, question: Question, step: int, rng: np.random.Generator) -> np.ndarray:
+        """Go on with the held actions, begin some new ones, and otherwise act greedily."""
+        get_values, shape, legal, _ = question
+        if not self._state:
+            self._state = {name: np.zeros(shape[:-1], np.int64) for name in ("held", "left")}
+            self._state["members"] = np.full(shape[0], -1)
+        held, left, members = (self._state[name] for name in ("held", "left", "members"))
+        if legal is not None:
+            left *= np.take_along_axis(legal, held[..., None], -1)[..., 0]
+        begins = (rng.random(left.shape) < self.epsilon(step)) & (left == 0)
+        if count := np.count_nonzero(begins):
+            held[begins] = random_legal(shape, legal, rng)[begins]
+            left[begins] = 1 + self._chances.searchsorted(rng.random(count))
+        if self._ensemble and (is_new := members < 0).any():
+            members[is_new] = rng.integers(self._ensemble, size=is_new.sum())
+        is_held = left > 0
+        left -= is_held
+        values = get_values(members) if self._ensemble else get_values()
+        return np.where(is_held, held, best_legal(values, legal))
+
+    def reset(self, ended: np.ndarray) -> None:
+        if self._state:
+            self._state["left"][ended] = 0
+            self._state["members"][ended] = -1
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: array.copy() for name, array in self._state.items()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._state = state
 
 
 def best_legal(values: np.ndarray, legal: np.ndarray | None) -> np.ndarray:

@@ -102,12 +102,12 @@ class Inputs:
             is_board = len(parts) == 1 and parts[0][0].size == self._actions.count
             if not (is_board and self._actions.space.shape == ()):  # Then an extra axis is a stack.
                 mask = map_leaves(lambda part: part[:, -1] if part.ndim > 2 else part, mask)
-        return None if mask is None else self._actions.legal(mask, rows)
+        return self._actions.legal(mask, rows)
 
     def legal_now(self, obs: Nest, mask: Any, rows: int) -> np.ndarray | None:
         """As `legal`, for states in which the agent has to act."""
         legal = self.legal(obs, mask, rows)
-        if legal is not None and not legal.any(axis=1).all():
+        if legal is not None and not legal.any(axis=-1).all():
             raise ValueError("the action mask allows no action. End the episode in such a state.")
         return legal
 
@@ -139,7 +139,9 @@ class Inputs:
         reward = np.ascontiguousarray(batch.reward, np.float32)
         discount = np.ascontiguousarray(batch.discount, np.float32)
         weight = np.ascontiguousarray(batch.weight, np.float32)
-        if {(next_rows,), action.shape, reward.shape, discount.shape, weight.shape} != {(rows,)}:
+        if {(next_rows,), action.shape[:1], reward.shape, discount.shape, weight.shape} != {
+            (rows,)
+        }:
             raise ValueError(
                 f"every column of the batch must have one entry for each of {rows} rows"
             )
@@ -147,8 +149,8 @@ class Inputs:
         if legal is not None:
             # A state that allows no action is worth nothing. Opening its mask spares every rule
             # a maximum over no actions.
-            is_stuck = ~legal.any(axis=1, keepdims=True)
-            discount = discount * ~is_stuck.ravel()
+            is_stuck = ~legal.any(axis=-1, keepdims=True)
+            discount = discount * ~is_stuck.reshape(rows, -1).any(axis=1)
             legal = legal | is_stuck
         return Transitions(
             obs, action, reward, next_obs, discount, weight, legal,

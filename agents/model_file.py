@@ -16,9 +16,10 @@ from torch import Tensor
 from ..configs import AgentConfig
 from ..configs.privacy import redacted
 from ..memory.atomic import replacing
+from .actions import MOST_OUTPUTS
 from .networks.encoders import Custom
 
-VERSION = 2
+VERSION = 3
 NAME_IN_RUN = "model.safetensors"
 MALFORMED = (safetensors.SafetensorError, LookupError, TypeError, ValueError, RuntimeError)
 MISFITS_SHOWN = 4
@@ -115,7 +116,7 @@ def _checked_model(about: dict[str, Any], weights: dict[str, Tensor]) -> Model:
         weights,
         space_from_json(about["observation_space"]),
         space_from_json(about["action_space"]),
-        AgentConfig(**about["config"]),
+        AgentConfig(**{"max_joint_actions": MOST_OUTPUTS} | about["config"]),  # New in version 3.
         about["custom_network"],
         about.get("custom_rule", False),  # Version 1 has neither this nor the next.
         about.get("env_setup", {}),

@@ -40,7 +40,7 @@ def shrink_and_perturb(agent: DQN, keep: float, seed: int) -> None:
 def _fresh_network(agent: DQN) -> QNetwork:
     encoder = agent.online.encoder
     own = _drawn_anew(encoder.module) if isinstance(encoder, Custom) else None
-    return QNetwork(agent.observation_space, agent.actions.count, agent.config, own)
+    return QNetwork(agent.observation_space, agent.actions, agent.config, own)
 
 
 def _drawn_anew(module: nn.Module) -> nn.Module:

@@ -14,6 +14,17 @@ from .values import ConfigError, checked, hint_for, nearest, written
 PRESETS = {path.stem: path for path in sorted(Path(__file__).parent.glob("presets/*.toml"))}
 
 
+# What an earlier release did, for the settings that it lacked and that a preset now sets.
+BEFORE_THEY_EXISTED = {
+    "automatic": (),
+    "scaling": False,
+    "epsilon_hold": 1,
+    "max_joint_actions": 2**16,
+    "learning_rate_end": 0.0,
+    "learning_rate_steps": 0,
+}
+
+
 def load(source: str | os.PathLike[str] | None = None, **settings: Any) -> Config:
     """Return the `Config` of a preset or a TOML file.
 
@@ -39,11 +50,11 @@ def build(source: str | os.PathLike[str] | None, values: Mapping[str, Any]) -> C
 def upgraded(stored: Mapping[str, Any]) -> dict[str, Any]:
     """Convert the settings in a file of an earlier release. All other migrations are a run's."""
     values = dict(stored)
-    is_complete = len(values) > len(FIELDS) // 2  # Then no user chose a limit that is the usual.
-    is_binding = values.pop("eval_always_cut", not (is_complete and "explorer" not in values))
+    is_earlier = len(values) > len(FIELDS) // 2 and "explorer" not in values  # Relive wrote it.
+    is_binding = values.pop("eval_always_cut", not is_earlier)
     if not is_binding and values.get("eval_max_steps") in (10_000, 27_000):
         values["eval_max_steps"] = 0
-    return values
+    return (BEFORE_THEY_EXISTED if is_earlier else {}) | values
 
 
 def checked_settings(settings: Mapping[str, Any]) -> dict[str, Any]:

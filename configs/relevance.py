@@ -6,7 +6,7 @@ from typing import Any
 from .schema import NEVER_ACTING, Config
 
 BUILT_IN_RULE = (
-    "double loss huber_threshold munchausen temperature conservative cloning noise_shared"
+    "double loss huber_threshold munchausen temperature conservative cloning noise_shared ensemble"
 )
 EPSILON = "epsilon_start epsilon_end epsilon_decay epsilon_steps epsilon_delay"
 ATARI = "sticky_actions noop_max frame_skip fire_on_reset life_loss_terminal"
@@ -35,8 +35,13 @@ OVERRIDING: list[tuple[str, Callable[[Any], Any], str]] = [
         "convolutions same_padding frame_differences pixel_offset pixel_scale bfloat16",
     ),
     ("impala_width", bool, "convolutions same_padding"),
-    ("explorer", bool, f"random_warmup actor_epsilon {EPSILON}"),
-    ("offline", bool, f"explorer update_every random_warmup {EPSILON} {' '.join(NEVER_ACTING)}"),
+    ("explorer", bool, f"random_warmup actor_epsilon epsilon_hold {EPSILON}"),
+    ("ensemble", bool, "loss huber_threshold"),
+    (
+        "offline",
+        bool,
+        f"explorer epsilon_hold update_every random_warmup {EPSILON} {' '.join(NEVER_ACTING)}",
+    ),
     ("init_from", bool, "init"),
     ("actors", bool, EPSILON),
     ("cloning", bool, "conservative double loss huber_threshold target_tau n_step anneal_steps"),

@@ -8,6 +8,10 @@ from typing import Any, Literal
 from .values import LARGEST, ConfigError, Settings, incidental, setting
 
 TINY = 1e-30
+AUTOMATIC = (
+    "steps", "learning_starts", "epsilon_steps", "epsilon_end", "learning_rate_steps",
+    "validate_every", "gamma", "n_step",
+)  # fmt: skip
 # What an offline run has in place of the settings that are about acting.
 NEVER_ACTING = {
     "num_envs": 1,
@@ -26,10 +30,13 @@ class RunConfig(Settings):
 
     TITLE = "The run"
 
-    steps: int = incidental(100_000, "total env steps; no schedule stretches with it", 1)
+    steps: int = incidental(100_000, "total env steps", 1)
     seed: int = setting(0, "seeds the envs, the memory and the agent", in_protocol=False)
     out: str = incidental("", "the run's folder; by default a new one under runs/")
     label: str = incidental("", "the run's name in reports")
+    automatic: tuple[str, ...] = incidental(
+        (), "the settings that the run works out for itself, unless you give them"
+    )
     init_from: str = setting(
         "", "a run's folder or a model file, whose weights the run starts with", names="file"
     )
@@ -146,6 +153,9 @@ class ScheduleConfig(Settings):
         20_000, "steps in which epsilon falls (by a factor of e, if exponential)", 1
     )
     epsilon_delay: int = setting(0, "steps before epsilon starts to fall")
+    epsilon_hold: int = setting(
+        1, "hold a random action for up to this many steps, n of them with odds 1/n²", 1, 10_000
+    )
     learning_rate_end: float = setting(0.0, "the learning rate at the end of its linear schedule")
     learning_rate_steps: int = setting(0, "the step at which it gets there; 0 keeps it fixed")
     reset_every: int = setting(0, "steps between resets of the network; 0 is never")
@@ -164,6 +174,14 @@ class AgentConfig(Settings):
 
     TITLE = "The agent"
 
+    scaling: bool = setting(False, "standardise observations and values inside the network")
+    action_bins: int = setting(
+        17, "even levels for each continuous part of an action, with both ends", 2, 1024
+    )
+    max_joint_actions: int = setting(
+        32, "above this many combinations, each part of an action gets a head of its own", 1, 2**16
+    )
+    ensemble: int = setting(0, "explore with this many value functions with random priors", 0, 256)
     double: bool = setting(False, "choose the next action with the online network")
     dueling: bool = setting(False, "split the last hidden layer into value and advantage streams")
     distribution: Literal["none", "categorical", "quantile", "implicit"] = setting(
@@ -186,7 +204,7 @@ class AgentConfig(Settings):
     layer_norm: bool = setting(False, "normalise each hidden dense layer")
     target_tau: float = setting(1.0, "how far a target update moves; 1 is a hard copy", TINY, 1)
     loss: Literal["huber", "squared", "clipped"] = setting(
-        "huber", "of the mean return; clipped limits weight times error to 1, as dqn_zoo does"
+        "squared", "only squared learns the mean; clipped limits weight times error, as in dqn_zoo"
     )
     huber_threshold: float = setting(1.0, "where Huber and quantile losses turn linear")
     conservative: float = setting(0.0, "weight of CQL's penalty on actions that the data lacks")
@@ -234,6 +252,12 @@ class AgentConfig(Settings):
             raise ConfigError("cloning learns no values: set distribution to 'none'")
         if self.cloning and self.munchausen:
             raise ConfigError("cloning learns no values: set munchausen to 0")
+        is_plain = self.distribution == "none" and not (self.munchausen or self.cloning)
+        if self.ensemble and (self.recurrent or not is_plain):
+            raise ConfigError(
+                "an ensemble learns plain Q-values: leave out distribution, munchausen, cloning "
+                "and recurrent, or set ensemble to 0"
+            )
         if (self.spectral_norm or self.impala_pool) and not self.impala_width:
             raise ConfigError("spectral_norm and impala_pool need IMPALA: set impala_width")
         if self.huber_threshold == 0 and self.distribution == "none" and self.loss != "squared":
@@ -333,6 +357,8 @@ class Config(EvalConfig, AgentConfig, ScheduleConfig, MemoryConfig, EnvConfig, R
             raise ConfigError(
                 f"demonstration_share must leave rows of both kinds in a batch of {self.batch_size}"
             )
+        for name in set(self.automatic) - set(AUTOMATIC):
+            raise ConfigError(f"a run cannot work out {name!r}, but only {', '.join(AUTOMATIC)}")
         _require_names("each of wrappers", self.wrappers)
         _require_names("each of callbacks", self.callbacks)
         _require_names("rule", [self.rule])

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from ..agents.actions import value_of
 from ..memory import Batch, ReplayMemory, checks
 from . import schedules
 from .files import ACTION_SHARE, as_metric
@@ -26,9 +27,9 @@ def measure(run: Run) -> dict[str, float | None]:
         return {}
     steps = _recent(run, n_step=1)
     values, next_values = run.agent.values_in(steps)
-    figures = _action_shares(values.argmax(axis=1), values.shape[1])
+    figures = _action_shares(values.argmax(axis=-1).ravel(), values.shape[-1])
     if not run.config.cloning:  # Its outputs are logits, which predict no return.
-        predicted = values[np.arange(len(steps)), run.agent.actions.indices(steps.action)]
+        predicted = value_of(values, run.agent.actions.indices(steps.action))
         errors = steps.reward + steps.discount * _best(next_values) - predicted
         # An offline log may hold an action that its own mask forbids.
         is_legal = predicted > -np.inf
@@ -44,8 +45,8 @@ def greedy_actions(run: Run) -> np.ndarray:
     if not _can_probe(run):
         return np.zeros(0, int)
     values, _ = run.agent.values_in(_recent(run, n_step=1))
-    has_choice = (values > -np.inf).sum(axis=1) > 1
-    return values.argmax(axis=1)[has_choice]
+    has_choice = ((values > -np.inf).sum(axis=-1) > 1).reshape(len(values), -1).any(axis=1)
+    return values.argmax(axis=-1)[has_choice]
 
 
 def _can_probe(run: Run) -> bool:
@@ -84,7 +85,7 @@ def _returns_that_followed(run: Run) -> dict[str, float]:
 
 def _best(values: np.ndarray) -> np.ndarray:
     """A state that allows no action is worth nothing."""
-    best = values.max(axis=1)
+    best = value_of(values, values.argmax(axis=-1))
     return np.where(best == -np.inf, 0, best)
 
 
@@ -178,7 +179,7 @@ def _largest_demonstrated(run: Run) -> float:
 
 def _one_action(run: Run, to_raise: str) -> str:
     greedy = greedy_actions(run)
-    if len(greedy) < FEWEST_STATES or len(set(greedy)) > 1:
+    if len(greedy) < FEWEST_STATES or (greedy != greedy[0]).any():
         return ""
     action = run.agent.actions.one_for_env(greedy[0])
     return (

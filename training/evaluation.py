@@ -203,7 +203,7 @@ class Evaluator:
         config = self._config
         if config.eval_max_steps:
             copies.set_attr("cut_at", config.eval_max_steps)
-        elif not copies.get_attr("has_time_limit")[0]:
+        elif not copies.get_attr("time_limit")[0]:
             longest = max(self._longest_episode, agent.env_setup.get("longest_episode", 0))
             copies.set_attr("cut_at", max(ENDLESS, FAR_BEYOND * longest))
         if not (config.eval_env or self._lender):

@@ -87,6 +87,7 @@ def checkpoint_2_to_3(state: dict[str, Any]) -> dict[str, Any]:
             "transforms": transforms,
         },
         "player": {"recurrent_state": None} | state["player"],
+        "agent": state["agent"] | {"updates": state["counters"]["updates"]},
         "explorer": {},
         "metrics": callbacks["Metrics"],
         "validation": callbacks["Validation"],

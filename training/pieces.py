@@ -12,7 +12,7 @@ import torch
 
 from ..agents import DQN, Explorer, Rule, model_file
 from ..agents.dqn import Encoder
-from ..agents.explorers import EpsilonGreedy
+from ..agents.explorers import EpsilonGreedy, Persistent
 from ..configs import Config, ConfigError
 from ..configs.privacy import NAMELESS
 from ..configs.relevance import CONVOLUTIONS
@@ -180,7 +180,7 @@ def new_player(
     stack.callback(env.close)
     if config.hindsight and not goals:
         raise RunError("hindsight needs an env with goals, and an Atari game has none")
-    return Player(env, rng, config.mask_key, can_replay=True), goals
+    return Player(env, rng, config.mask_key), goals
 
 
 # The agent
@@ -219,9 +219,12 @@ def new_explorer(config: Config, objects: UserObjects, actor: int | None = None)
     """Return the user's explorer, or else the built-in one for the run or for one of its actors."""
     if (own := _users("explorer", config, objects)) is not None:
         return own
-    if actor is None:
-        return EpsilonGreedy(partial(schedules.epsilon, config), uses_noise=True)
-    return EpsilonGreedy(partial(schedules.actor_epsilon, config, actor), uses_noise=True)
+    epsilon = partial(schedules.epsilon, config)
+    if actor is not None:
+        epsilon = partial(schedules.actor_epsilon, config, actor)
+    if config.epsilon_hold > 1 or config.ensemble:
+        return Persistent(epsilon, config.epsilon_hold, config.ensemble)
+    return EpsilonGreedy(epsilon, uses_noise=True)
 
 
 def users_callbacks(config: Config, objects: UserObjects) -> list[Callback]:

@@ -50,9 +50,18 @@ def _departures(config: Config, base: Config) -> list[str]:
     keys = settings_that("in_protocol")
     if not config.overlap:  # Learning in turn is the exact order, so it departs from no preset.
         keys.remove("overlap")
+    if config.distribution != "none":
+        keys.remove("loss")
     if config.distribution != "categorical":  # Every stored config has values for them.
         keys = [key for key in keys if key not in ATOMS]
-    return [key for key in keys if getattr(config, key) != getattr(base, key)]
+    if not config.scaling and config.max_joint_actions == 2**16:  # As in every earlier release.
+        keys.remove("max_joint_actions")
+    return [
+        key
+        for key in keys
+        if key not in config.automatic
+        and (key in base.automatic or getattr(config, key) != getattr(base, key))
+    ]
 
 
 @functools.cache

@@ -148,7 +148,7 @@ class Run:
         # A recurrent agent judges each as if an episode began with it.
         states = self.memory.held_out_states(count)
         values = self.agent.values(states, state=self.agent.new_state(count))
-        return float(values.max(axis=1).mean())
+        return float(values.max(axis=-1).mean())
 
     def require_finite(self) -> None:
         """Stop a run that has diverged, before it can replace a good checkpoint."""

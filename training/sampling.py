@@ -49,14 +49,14 @@ class Sampler:
         self.memories = memories
         is_augmented = config.augment_shift or config.augment_intensity
         self.transforms: list[Transform] = [Augmentation(config, space)] if is_augmented else []
-        self._config = config
+        self.config = config
         self._goals = goals
         self._views = list(map(self._view_of, memories))
         self._options = {"skip_newest": config.skip_newest} if config.skip_newest else {}
 
     def _view_of(self, memory: ReplayMemory) -> Any:
         """Return what draws from the memory: its transitions, its sequences or relabelled rows."""
-        config, goals = self._config, self._goals
+        config, goals = self.config, self._goals
         if goals:
             return Hindsight(memory, goals.reward, goals.terminated, share=config.hindsight_share)
         if config.recurrent:
@@ -65,14 +65,14 @@ class Sampler:
 
     def most_updates(self) -> int:
         """Return how many updates' batches may be drawn at once."""
-        if self._config.prioritized or self._config.recurrent:  # Each update changes the next draw.
+        if self.config.prioritized or self.config.recurrent:  # Each update changes the next draw.
             return 1
-        batch_bytes = self._config.batch_size * self.memories[0].observation_bytes
+        batch_bytes = self.config.batch_size * self.memories[0].observation_bytes
         return max(1, BURST_BYTES // max(1, batch_bytes))
 
     def sample(self, updates: int, step: int) -> Batch:
         """Return the batches of that many updates, joined."""
-        config = self._config
+        config = self.config
         if config.anneal_steps:  # A memory makes its windows as it samples, for old rows too.
             for memory in self.memories:
                 memory.n_step, memory.gamma = schedules.horizon(config, step)
@@ -87,8 +87,8 @@ class Sampler:
 
     def _with_demonstrations(self, updates: int, options: dict[str, Any]) -> Batch:
         """Give each update's part of the rows its own share of demonstrations."""
-        rows = updates * self._config.batch_size
-        shown = self._views[1].sample(updates * self._config.demonstrations_in_a_batch, **options)
+        rows = updates * self.config.batch_size
+        shown = self._views[1].sample(updates * self.config.demonstrations_in_a_batch, **options)
         shown.key = _swapped(shown.key)
         joined = Batch.join([shown, self._views[0].sample(rows - len(shown), **options)])
         places = [part.reshape(updates, -1) for part in np.split(np.arange(rows), [len(shown)])]
@@ -96,15 +96,15 @@ class Sampler:
 
     def report(self, keys: np.ndarray, errors: Tensor) -> None:
         """Turn the errors of a batch into priorities."""
-        owners = self._views if self._config.recurrent else self.memories
+        owners = self._views if self.config.recurrent else self.memories
         owners[0].update_priorities(keys, errors)
-        if self._config.demonstration_share:
+        if self.config.demonstration_share:
             owners[1].update_priorities(_swapped(keys), errors)
 
     def state_dict(self) -> dict[str, Any]:
         """Return all but the run's own memory, which a checkpoint holds anyway."""
         demonstrations = None
-        if self._config.demonstration_share:
+        if self.config.demonstration_share:
             self.memories[1].save(file := io.BytesIO())
             demonstrations = np.frombuffer(file.getbuffer(), np.uint8)
         return {
@@ -115,7 +115,7 @@ class Sampler:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Take back what `state_dict` returned."""
-        if self._config.demonstration_share:
+        if self.config.demonstration_share:
             self.memories[1] = ReplayMemory.load(io.BytesIO(state["demonstrations"]))
             self._views[1] = self._view_of(self.memories[1])
         pairs = [*zip(self._views, state["hindsight"], strict=True)] if self._goals else []

@@ -50,7 +50,7 @@ def for_new_run(source: str | os.PathLike[str] | None, settings: dict[str, Any])
     has_preset = bool(source and _preset_under(find(source)))
     if values.get("offline"):
         values = _for_offline(values, has_preset) | given
-        return build(source, _fitted(values, _from_own_files(source) | given))
+        return build(source, _fitted(values, source, given))
     if not has_preset:
         picked = _picked(values)
         if source:  # The file may be an earlier run's, which acted and learned in turn.
@@ -59,15 +59,19 @@ def for_new_run(source: str | os.PathLike[str] | None, settings: dict[str, Any])
     # Turn a preset's overlap off for a custom network, which may not be thread-safe, and for
     # actors, which leave it nothing to do.
     is_unwanted = values.get("network") or values.get("actors")
-    own = _from_own_files(source) | given
-    if is_unwanted and "overlap" not in own:
+    if is_unwanted and "overlap" not in _from_own_files(source) | given:
         values.pop("overlap", None)
-    return build(source, _fitted(values, own))
+    return build(source, _fitted(values, source, given))
 
 
-def _fitted(values: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
-    """Adjust a preset's values that would work against the user's `own`."""
+def _fitted(values: dict[str, Any], source: Any, given: dict[str, Any]) -> dict[str, Any]:
+    """Adjust a preset's values that would work against the user's own."""
+    own = _from_own_files(source) | given
+    pinned = given if "automatic" in given else own
     values = dict(values)
+    values["automatic"] = [key for key in values.get("automatic", ()) if key not in pinned]
+    if own.get("learning_rate_steps") == 0 and "learning_rate_end" not in own:
+        values["learning_rate_end"] = 0.0
     if values.get("preload") and "capacity" not in own:
         from .checkpoint import size_of  # It needs torch, which most sweeps' own process does not.
 
@@ -204,13 +208,22 @@ def kept_by(saved: Config, source: Any, typed: Collection[str]) -> set[str]:
     changed = earlier.keys() - own
     has_earlier_values = all(getattr(saved, key) == earlier[key] for key in changed)
     # A preset's overlap is also dropped for a user's network, so a run always keeps its own.
-    return {"overlap", *(changed if has_earlier_values else ())}
+    # A complete file, such as a sweep's plan, has stand-ins for what the run has since worked out.
+    chosen = {"automatic", *saved.automatic} - set(typed)
+    return {"overlap", *chosen, *(changed if has_earlier_values else ())}
 
 
-def require_same(asked: dict[str, Any], saved: dict[str, Any], owner: str) -> None:
+def require_same(
+    asked: dict[str, Any], saved: dict[str, Any], owner: str, may_differ: Collection[str] = ()
+) -> None:
     """Refuse a change to a fixed setting. One that is newer than `saved` was at its default."""
     saved = dataclasses.asdict(Config()) | checked_settings(upgraded(saved))
-    free = [*FREE_ON_RESUME, *(() if saved["distribution"] == "categorical" else ATOMS)]
+    free = [
+        *FREE_ON_RESUME,
+        *may_differ,
+        *(() if saved["distribution"] == "categorical" else ATOMS),
+    ]
+    free += [] if saved["distribution"] == "none" else ["loss"]
     for key, value in asked.items():
         if key not in free and essence(key, value) != essence(key, saved[key]):
             raise ConfigError(

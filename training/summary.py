@@ -106,7 +106,8 @@ def random_returns(
     # With few episodes for each copy of the env, only the shortest have ended.
     copies = config.num_envs * max(1, config.actors)
     is_enough = len(warm_up) >= max(FEWEST_EPISODES, 3 * copies)
-    if config.random_warmup and not config.explorer and is_enough and not is_other_task:
+    is_uniform = config.random_warmup and config.epsilon_hold == 1 and not config.explorer
+    if is_uniform and is_enough and not is_other_task:
         return warm_up
     # A random player may never finish, so it gets about as long as the evaluation took.
     steps = max(FEWEST_STEPS, 2 * sum(episode.length for episode in evaluation))

@@ -19,7 +19,7 @@ from ..agents.networks.encoders import has_picture
 from ..configs import Config
 from ..configs.privacy import NAMELESS
 from ..memory import ReplayMemory
-from . import checkpoint, files, pieces, settings, summary, user_code
+from . import automatic, checkpoint, files, pieces, settings, summary, user_code
 from . import trust as trusting
 from .apex import ApeX
 from .callbacks import Callback
@@ -142,14 +142,15 @@ def train(
         lock = stack.enter_context(files.locked(Path(config.out))) if resume else None
         saved = checkpoint.to_resume(Path(config.out), config) if resume else None
         if saved:
-            settings.require_same(dataclasses.asdict(config), saved.settings, str(saved.path))
+            now = dataclasses.asdict(config)
+            settings.require_same(now, saved.settings, str(saved.path), config.automatic)
         elif config.out and not resume:
             files.require_unused(Path(config.out), config.memory_directory)
 
         # Build the pieces. Whatever is wrong with them is found before a folder is made.
         memory = pieces.open_memory(config, saved, resume, stack)
         stops = StopRequests()
-        loop = new_loop(config, objects, memory, stack, stops)
+        loop = new_loop(config, objects, memory, stack, stops, is_new=not saved)
         pieces.require_convolutions(loop.agent, typed)
         evaluator = evaluator_for_run(
             loop, pieces.training_factory(config, objects), objects.eval_env
@@ -187,13 +188,16 @@ def new_loop(
     memory: ReplayMemory,
     stack: ExitStack,
     stops: StopRequests | None = None,
+    is_new: bool = True,
 ) -> Loop:
     """Build the envs, the agent, the sampler and the loop. `stack` closes them and resets torch."""
     sides = 2 if config.overlap else 1  # Acting and learning each get half of the threads.
     threads = config.threads or min(sides * MOST_THREADS, usable_cores())
     of_envs = dataclasses.replace(config, threads=max(1, threads // sides))
     player, goals = pieces.new_player(of_envs, objects, memory, stack)
+    config = automatic.for_the_env(config, player) if is_new else config
     agent = pieces.new_agent(config, objects, player.env)
+    player.train_with(agent)
     if not (config.threads or has_picture(agent.observation_space)):
         threads = min(threads, sides)
     config = pieces.with_networks_name(dataclasses.replace(config, threads=threads), agent)

@@ -23,7 +23,7 @@ from torch.nn import functional as F
 from ...memory.nest import Nest, map_leaves
 from .. import optimizers
 from ..inputs import Transitions
-from ..networks import encoders, heads, images, layers, q_network
+from ..networks import encoders, heads, images, layers, q_network, scaling
 from ..rules import Rule, bootstrap, mean, q_function
 from ..snapshot import BOOKKEEPING, GLOBAL_HOOKS, HOOKS, TENSOR_HOOKS
 from .plain import TorchPath
@@ -114,7 +114,8 @@ def _subject(agent: "DQN") -> tuple[Any, ...]:
     return (
         list(map(repr, agent.online.modules())),
         _shapes(agent.online),
-        agent.online.head,
+        agent.actions.head_sizes,
+        agent.actions.is_smoothed.tolist(),
         of_optimizer,
     )
 
@@ -127,6 +128,12 @@ def _twin(agent: "DQN", rule: Rule) -> "DQN":
     """Copy an agent, and give it weights and an optimizer's state in which any fault would show."""
     twin, generator = copy.copy(agent), torch.Generator().manual_seed(0)
     twin.online, twin.target = copy.deepcopy(agent.online), copy.deepcopy(agent.online)
+    for network in (twin.online, twin.target):
+        for layer in network.modules():
+            if isinstance(layer, scaling.InputScaling):
+                layer.mean.fill_(0.5), layer.gain.fill_(8)
+            elif isinstance(layer, scaling.ValueScaling):
+                layer.statistics.copy_(torch.tensor([0.5, 2, 1]))
     twin.rule, twin.optimizer = rule, optimizers.Optimizer(agent.optimizer.config)
     twin.learning_rate = 0.1
     for network in (twin.online.requires_grad_(), twin.target.requires_grad_(False)):
@@ -158,9 +165,10 @@ def _random_obs(agent: "DQN", rng: np.random.Generator) -> Nest:
 
 
 def _random_batch(agent: "DQN", rng: np.random.Generator, scale: float, masks: bool) -> Transitions:
-    count = agent.actions.count
-    action = rng.integers(count, size=ROWS)
-    legal = (rng.random((ROWS, count)) < 0.5) | (np.arange(count) == action[:, None])
+    shape, possible = (ROWS, *agent.actions.shape), agent.actions.legal(None, ROWS)
+    action = agent.actions.random(rng, ROWS, possible)
+    legal = (rng.random(shape) < 0.5) | (np.arange(shape[-1]) == action[..., None])
+    legal &= True if possible is None else possible
     terminated, truncated = rng.random((2, ROWS)) < 0.3
     reward, discount, weight = np.array(
         [scale * rng.normal(size=ROWS), *rng.random((2, ROWS))], np.float32
@@ -212,7 +220,8 @@ _ACTING = [
     *[(q_network.QNetwork, name) for name in ("__call__", "forward", "values", "features")],
     *[(q_network.QNetwork, name) for name in ("outputs_from", "_streams")],
     (q_network, "_through"),
-    (heads.Head, "outputs"),
+    *[(head, "outputs") for head in (heads.Head, heads.PartsHead)],
+    *[(layer, "forward") for layer in (scaling.InputScaling, scaling.ValueScaling)],
     (nn.LayerNorm, "forward"),
     (encoders.Flat, "forward"),
     (F, "linear"),
@@ -223,7 +232,9 @@ ACTING_ON_GRIDS = Functions(*_ACTING, *_CONVOLVING)
 RMSPROP = Functions((optimizers, "rmsprop"))
 LEARNING = Functions(*_defined_in(optimizers, optimizers.Optimizer), (torch.Tensor, "backward"))
 MEAN_RULE = Functions(
-    *_defined_in(mean, mean.Mean, bootstrap.TDRule, heads.Head, q_function.QFunction),
+    *_defined_in(
+        mean, mean.Mean, bootstrap.TDRule, heads.Head, heads.PartsHead, q_function.QFunction
+    ),
     (F, "huber_loss"),
     (F, "mse_loss"),
 )

@@ -16,6 +16,8 @@ from ..inputs import Transitions
 from ..networks import QNetwork
 from ..networks.encoders import Custom, Flat
 from ..networks.images import Image
+from ..networks.scaling import LARGEST_INPUT
+from ..rules.base import is_built_in
 from ..rules.mean import Mean
 from ..rules.q_function import QFunction
 from ..snapshot import Verdict
@@ -32,6 +34,7 @@ if TYPE_CHECKING:
 MOST_WEIGHTS = 2**19
 WIDEST = 2048
 NO_MASKS = np.zeros((0, 0), bool)
+CPU = torch.device("cpu")
 ONLINE, TARGET = 0, 1  # Their rows in `FlatState`.
 
 
@@ -68,11 +71,17 @@ class MlpPath(TorchPath):
         self._grid = (
             grid_plan(encoder.layers[0], encoder.size) if isinstance(encoder, Image) else None
         )
-        self._reads_obs_as_is = isinstance(encoder, Flat) and not encoder.pixels
+        self._reads_obs_as_is = isinstance(encoder, Flat) and (
+            encoder.scaling or not encoder.pixels
+        )
         self._layers = _table_of_layers(network)
         advantage = len(network.trunk) + len(network.advantage) if network.value else 0
-        self._streams = np.array([*network.head.streams, advantage])
-        self._slots = 1 + len(self._layers) + bool(advantage)
+        actions = agent.actions
+        parts = np.array(
+            [np.cumsum((0, *actions.head_sizes))[:-1], actions.head_sizes, actions.is_smoothed]
+        )
+        self._head = parts.T.copy(), actions.smoothing, network.head.atoms, advantage
+        self._slots = 1 + len(self._layers) + bool(advantage) + bool(len(actions.smoothing))
         self._widest = int(self._layers[:, : kernels.AT].max()) + 2  # The last two rows are spare.
         self._few_units = np.zeros((self._slots, self._widest), np.float32)
         self._columns = 0  # The transitions that the following arrays have room for.
@@ -156,10 +165,15 @@ class MlpPath(TorchPath):
         features, head = self._features(agent.online, obs), agent.online.head
         out = np.empty((len(features), head.size), np.float32)
         kernels.forward_few(*self._network(ONLINE), features, self._few_units, out)
-        out = out.reshape(len(out), *head.shape)
-        if agent.config.distribution == "none":
-            return out
-        return agent.online.values(torch.from_numpy(out)).numpy()
+        network = agent.online
+        if network.prior:
+            out += network.prior(on_device(obs, CPU)).numpy()
+        if network.scaling:
+            mean, deviation, _ = network.scaling.statistics.tolist()
+            out = out * deviation + mean
+        if len(head.shape) > len(agent.actions.shape):
+            return network.values(head.arranged(torch.from_numpy(out))).numpy()
+        return out[:, agent.actions.columns] if agent.actions.has_parts else out
 
     def learn(
         self, agent: "DQN", batch: Transitions, noises: tuple["Noises", ...]
@@ -173,13 +187,15 @@ class MlpPath(TorchPath):
         size = len(batch.action) // len(noises)
         errors = np.empty(len(batch.action), np.float32)
         legal = NO_MASKS if batch.next_legal is None else np.ascontiguousarray(batch.next_legal)
+        legal = legal[:, None] if legal.ndim == 2 else legal
         rule: Any = agent.rule
         of_rule = (np.inf, 2) if rule.shape == "squared" else (rule.threshold, 1)
         self._make_room(size, passes=3)
         loss = kernels.burst(
-            self._grid, self._layers, self._streams, self._state.array(), self._state.steps.item(0),
+            self._grid, self._layers, self._head, self._state.array(), self._state.steps.item(0),
             _settings(agent, *of_rule, rule.double_q), size, *self._units[:3], *self._work,
-            self._features(agent.online, batch.obs), batch.action, batch.reward,
+            self._features(agent.online, batch.obs), batch.action.reshape(len(errors), -1),
+            batch.reward,
             self._features(agent.target, batch.next_obs), batch.discount, batch.weight, legal,
             errors,
         )  # fmt: skip
@@ -197,8 +213,9 @@ class MlpPath(TorchPath):
 
     def _update(self, agent: "DQN", batch: Transitions) -> tuple[Tensor, Tensor]:
         """Do what `DQN._update` does."""
-        online = CompiledQFunction(self, agent.online, ONLINE)
-        loss, errors = agent._loss(online, CompiledQFunction(self, agent.target, TARGET), batch)
+        online = CompiledQFunction(self, agent.online, ONLINE, is_built_in(agent.rule))
+        target = CompiledQFunction(self, agent.target, TARGET, is_built_in(agent.rule))
+        loss, errors = agent._loss(online, target, batch)
         parameters = [*self._state.parameters, *agent.rule.parameters()]
         for tensor in (*parameters, *(outputs for _, _, outputs in online.passes)):
             tensor.grad = None
@@ -226,20 +243,20 @@ class MlpPath(TorchPath):
         out = np.empty((len(features), network.head.size), np.float32)
         units = self._units[slot]
         kernels.forward(*self._network(row), features, self._work.scratch[0], units, out)
-        return features, units, torch.from_numpy(out.reshape(len(out), *network.head.shape))
+        return features, units, torch.from_numpy(out)
 
     def _gradient(self, passes: list[tuple[Any, ...]]) -> np.ndarray | None:
         total = None
         for features, units, outputs in passes:
             if outputs.grad is not None:
                 earlier = None if total is None else total.copy()
-                for_outputs = np.ascontiguousarray(outputs.grad.numpy()).reshape(len(features), -1)
+                for_outputs = np.ascontiguousarray(outputs.grad.numpy())
                 kernels.backward(*self._network(ONLINE), features, units, for_outputs, *self._work)
                 total = self._work.gradient if earlier is None else earlier + self._work.gradient
         return total
 
     def _network(self, row: int) -> tuple[Any, ...]:
-        return self._grid, self._layers, self._streams, self._state.array()[row]
+        return self._grid, self._layers, self._head, self._state.array()[row]
 
     def _row_size(self, network: QNetwork) -> int:
         encoder: Any = network.encoder
@@ -248,16 +265,18 @@ class MlpPath(TorchPath):
 
     def _features(self, network: QNetwork, obs: Nest) -> np.ndarray:
         """Return what the first layer with weights reads, as a row for each observation."""
-        if self._reads_obs_as_is:
-            return np.array(obs.reshape(len(obs), -1), np.float32, order="C")
         encoder: Any = network.encoder
-        if self._grid is None:
-            return np.array(
-                encoder(on_device(obs, torch.device("cpu"))).numpy(), np.float32, order="C"
-            )
-        grids = np.array(obs.transpose(encoder.axis_order), np.float32, order="C")
-        rows = grids.reshape(len(obs), -1)
-        return np.log1p(rows) if encoder.takes_log else rows
+        if self._grid is None and not self._reads_obs_as_is:
+            return np.array(encoder(on_device(obs, CPU)).numpy(), np.float32, order="C")
+        rows = (
+            obs.reshape(len(obs), -1) if self._grid is None else obs.transpose(encoder.axis_order)
+        )
+        if scaling := encoder.scaling:
+            rows = rows.reshape(len(obs), -1, len(scaling.mean))
+            rows = (rows - scaling.mean.numpy()) * scaling.gain.numpy()
+            rows = np.minimum(np.maximum(rows, -LARGEST_INPUT), LARGEST_INPUT)
+        rows = np.array(rows, np.float32, order="C").reshape(len(obs), -1)
+        return np.log1p(rows) if self._grid is not None and encoder.takes_log else rows
 
     def _make_room(self, size: int, passes: int) -> None:
         widest = self._widest
@@ -276,8 +295,8 @@ class MlpPath(TorchPath):
 class CompiledQFunction(QFunction):
     """Starts torch's graph at the outputs, and keeps the passes that need a gradient."""
 
-    def __init__(self, path: MlpPath, network: QNetwork, row: int) -> None:
-        super().__init__(network, learns=row == ONLINE)
+    def __init__(self, path: MlpPath, network: QNetwork, row: int, is_standardized: bool) -> None:
+        super().__init__(network, learns=row == ONLINE, is_standardized=is_standardized)
         self.passes: list[tuple[Any, ...]] = []
         self._path = path
         self._row = row
@@ -288,10 +307,14 @@ class CompiledQFunction(QFunction):
         done = self._path.outputs(self.network, self._row, obs, learns * (1 + len(self.passes)))
         if done is None:
             return super()._forward(obs, noise)
-        if not learns:
-            return done[-1]
-        self.passes.append(done)
-        return done[-1].requires_grad_().clone()  # A rule may change it in place.
+        flat, network = done[-1], self.network
+        if learns:
+            self.passes.append(done)
+            flat = flat.requires_grad_().clone()  # A rule may change it in place.
+        outputs = self.head.arranged(flat + network.prior(obs) if network.prior else flat)
+        return (
+            network.scaling(outputs) if network.scaling and not self._is_standardized else outputs
+        )
 
 
 def _twin_by_parts(twin: "DQN", *arguments: Any) -> tuple[Tensor, Tensor]:

@@ -26,8 +26,9 @@ NORM_EPS = F32(1e-5)
 # A row of `layers`: its sizes, where its weights begin, the slot that it reads, and its kind.
 INPUTS, OUTPUTS, AT, SOURCE, KIND = range(5)
 LINEAR, RELU, NORMED = range(3)
-# In `streams`: `Head.streams`, and for a dueling network the slot of its advantages, or else 0.
-PARTS, CHOICES, ATOMS, ADVANTAGE = range(4)
+# A `head` is a table of its parts, `Actions.smoothing`, its atoms, and for a dueling network the
+# slot of its advantages, or else 0. A part is its first choice, its size, and if it is smoothed.
+PARTS, SMOOTHING, ATOMS, ADVANTAGE = range(4)
 # In `settings`: the optimizer's, and then the mean rule's.
 RATE, EPS, NORM_LIMIT, IS_ADAM, DECAY, EPS_INSIDE, THRESHOLD, LOSS_FACTOR, DOUBLE = range(9)
 
@@ -66,7 +67,7 @@ def _convolve(grid: Any, weights: np.ndarray, obs: np.ndarray, out: np.ndarray) 
 
 @vectorized
 def _forward(
-    grid: Any, layers: np.ndarray, streams: np.ndarray, weights: np.ndarray, obs: np.ndarray,
+    grid: Any, layers: np.ndarray, head: tuple, weights: np.ndarray, obs: np.ndarray,
     room: np.ndarray, units: np.ndarray,
 ) -> None:  # fmt: skip
     size, slots = len(obs), units[0]
@@ -89,8 +90,30 @@ def _forward(
                 row[i] = floor if row[i] + bias < floor else row[i] + bias
         if layer[KIND] == NORMED:
             _normalize(out, units[1, number + 1], biases[outputs:], outputs, size)
-    if streams[ADVANTAGE]:
-        _join_streams(streams, slots[streams[ADVANTAGE]], slots[len(layers)], slots[-1], size)
+    _finish(head, slots, len(layers), size)
+
+
+@vectorized
+def _finish(head: tuple, slots: np.ndarray, last: int, size: int) -> None:
+    """Fill the slots after the `last` layer's: join a dueling pair, and then smooth."""
+    if head[ADVANTAGE]:
+        _join_streams(head, slots[head[ADVANTAGE]], slots[last], slots[last + 1], size)
+    if len(head[SMOOTHING]):
+        _smooth(head, head[SMOOTHING], slots[-2], slots[-1], size)
+
+
+@vectorized
+def _smooth(head: tuple, matrix: np.ndarray, x: np.ndarray, y: np.ndarray, size: int) -> None:
+    atoms = head[ATOMS]
+    for first, choices, is_smoothed in head[PARTS]:
+        for j in range(choices * atoms):
+            row = y[first * atoms + j]
+            row[:size] = 0
+            for k in range(choices) if is_smoothed else range(j // atoms, j // atoms + 1):
+                share = matrix[j // atoms, k] if is_smoothed else F32(1)
+                other = x[(first + k) * atoms + j % atoms]
+                for i in range(size):
+                    row[i] += share * other[i]
 
 
 @vectorized
@@ -120,12 +143,12 @@ def _normalize(x: np.ndarray, normed: np.ndarray, gains: np.ndarray, width: int,
 
 @vectorized
 def _join_streams(
-    streams: np.ndarray, advantage: np.ndarray, value: np.ndarray, out: np.ndarray, size: int
+    head: tuple, advantage: np.ndarray, value: np.ndarray, out: np.ndarray, size: int
 ) -> None:
-    choices, atoms, shift = streams[CHOICES], streams[ATOMS], out[-1]
-    for part in range(streams[PARTS]):
+    atoms, shift = head[ATOMS], out[-1]
+    for first, choices, _ in head[PARTS]:
         for atom in range(atoms):
-            rows = range(part * choices * atoms + atom, (part + 1) * choices * atoms, atoms)
+            rows = range(first * atoms + atom, (first + choices) * atoms, atoms)
             shift[:size] = 0
             for j in rows:
                 for i in range(size):
@@ -139,14 +162,14 @@ def _join_streams(
 
 @vectorized
 def _split_streams(
-    streams: np.ndarray, joined: np.ndarray, advantage: np.ndarray, value: np.ndarray, size: int
+    head: tuple, joined: np.ndarray, advantage: np.ndarray, value: np.ndarray, size: int
 ) -> None:
     """Take a gradient back through `_join_streams`."""
-    choices, atoms, total = streams[CHOICES], streams[ATOMS], joined[-1]
+    atoms, total = head[ATOMS], joined[-1]
     value[:atoms, :size] = 0
-    for part in range(streams[PARTS]):
+    for first, choices, _ in head[PARTS]:
         for atom in range(atoms):
-            rows = range(part * choices * atoms + atom, (part + 1) * choices * atoms, atoms)
+            rows = range(first * atoms + atom, (first + choices) * atoms, atoms)
             total[:size] = 0
             for j in rows:
                 for i in range(size):
@@ -192,14 +215,17 @@ def _through_relu(delta: np.ndarray, units: np.ndarray, width: int, size: int) -
 
 @vectorized
 def _backward(
-    grid: Any, layers: np.ndarray, streams: np.ndarray, weights: np.ndarray, obs: np.ndarray,
+    grid: Any, layers: np.ndarray, head: tuple, weights: np.ndarray, obs: np.ndarray,
     units: np.ndarray, work: Any,
 ) -> None:  # fmt: skip
     """Work out the gradient for every weight, from that for the outputs in `deltas[-2]`."""
     size, slots = len(obs), units[0]
     deltas, flipped, scratch, gradient = work
-    if streams[ADVANTAGE]:
-        _split_streams(streams, deltas[-2], deltas[streams[ADVANTAGE]], deltas[len(layers)], size)
+    (_, smoothing, _, advantage), last = head, len(layers)
+    if len(smoothing):
+        _smooth(head, smoothing.T, deltas[-2], deltas[-3], size)
+    if advantage:
+        _split_streams(head, deltas[last + 1], deltas[advantage], deltas[last], size)
     for number in range(len(layers) - 1, -1, -1):
         layer, delta = layers[number], deltas[number + 1]
         inputs, outputs, at, source = layer[INPUTS], layer[OUTPUTS], layer[AT], layer[SOURCE]
@@ -223,9 +249,7 @@ def _backward(
                 target[i] = scratch[j, i]
         if source or grid is not None:  # There are weights further down.
             # Both streams read one slot. The value stream, which comes first here, has written it.
-            is_second = (
-                streams[ADVANTAGE] and source == number == layers[streams[ADVANTAGE], SOURCE]
-            )
+            is_second = advantage > 0 and source == number == layers[advantage, SOURCE]
             below = deltas[-1] if is_second else deltas[source]
             transposed = address(weights) + 4 * at, np.int64(4), 4 * inputs
             _multiply(_matrix(below), transposed, _matrix(delta), inputs, size, outputs)
@@ -270,11 +294,11 @@ def _optimize(state: np.ndarray, gradient: np.ndarray, step: float, settings: np
 
 @long_kernel
 def forward(
-    grid: Any, layers: np.ndarray, streams: np.ndarray, weights: np.ndarray, obs: np.ndarray,
+    grid: Any, layers: np.ndarray, head: tuple, weights: np.ndarray, obs: np.ndarray,
     room: np.ndarray, units: np.ndarray, out: np.ndarray,
 ) -> None:  # fmt: skip
     """Fill `out` with a row of outputs for each observation."""
-    _forward(grid, layers, streams, weights, obs, room, units)
+    _forward(grid, layers, head, weights, obs, room, units)
     for j in range(out.shape[1]):
         for i in range(len(obs)):
             out[i, j] = units[0, -1, j, i]
@@ -282,7 +306,7 @@ def forward(
 
 @long_kernel
 def backward(
-    grid: Any, layers: np.ndarray, streams: np.ndarray, weights: np.ndarray, obs: np.ndarray,
+    grid: Any, layers: np.ndarray, head: tuple, weights: np.ndarray, obs: np.ndarray,
     units: np.ndarray, for_outputs: np.ndarray, deltas: np.ndarray, flipped: np.ndarray,
     scratch: np.ndarray, gradient: np.ndarray,
 ) -> None:  # fmt: skip
@@ -290,7 +314,7 @@ def backward(
     for j in range(for_outputs.shape[1]):
         for i in range(len(obs)):
             deltas[-2, j, i] = for_outputs[i, j]
-    _backward(grid, layers, streams, weights, obs, units, (deltas, flipped, scratch, gradient))
+    _backward(grid, layers, head, weights, obs, units, (deltas, flipped, scratch, gradient))
 
 
 @long_kernel
@@ -304,7 +328,7 @@ def optimize(state: np.ndarray, gradient: np.ndarray, step: float, settings: np.
 
 @long_kernel
 def burst(
-    grid: Any, layers: np.ndarray, streams: np.ndarray, state: np.ndarray, steps: float,
+    grid: Any, layers: np.ndarray, head: tuple, state: np.ndarray, steps: float,
     settings: np.ndarray, size: int, now: np.ndarray, following: np.ndarray, judge: np.ndarray,
     deltas: np.ndarray, flipped: np.ndarray, scratch: np.ndarray, gradient: np.ndarray,
     obs: np.ndarray, action: np.ndarray, reward: np.ndarray, next_obs: np.ndarray,
@@ -314,28 +338,34 @@ def burst(
     threshold, factor, loss = settings[THRESHOLD], settings[LOSS_FACTOR], 0.0
     room, work, delta = scratch[0], (deltas, flipped, scratch, gradient), deltas[-2]
     values, next_values = now[0, -1], following[0, -1]
+    parts, count = head[PARTS], F32(len(head[PARTS]))
     choosing = judge[0, -1] if settings[DOUBLE] else next_values
     for start in range(0, len(obs), size):
         seen, next_seen = obs[start : start + size], next_obs[start : start + size]
-        _forward(grid, layers, streams, state[1], next_seen, room, following)
+        _forward(grid, layers, head, state[1], next_seen, room, following)
         if settings[DOUBLE]:
-            _forward(grid, layers, streams, state[0], next_seen, room, judge)
-        _forward(grid, layers, streams, state[0], seen, room, now)
+            _forward(grid, layers, head, state[0], next_seen, room, judge)
+        _forward(grid, layers, head, state[0], seen, room, now)
         for i in range(size):
-            row, best = start + i, -1
-            for a in range(streams[CHOICES]):
-                delta[a, i] = 0
-                is_legal = not len(legal) or legal[row, a]
-                if is_legal and (best < 0 or choosing[a, i] > choosing[best, i]):
-                    best = a
-            target = reward[row] + discount[row] * next_values[max(best, 0), i]
-            errors[row] = error = target - values[action[row], i]
+            row, now_total, next_total = start + i, ZERO, ZERO
+            for part, (first, choices, _) in enumerate(parts):
+                best = -1
+                for a in range(first, first + choices):
+                    delta[a, i] = 0
+                    is_legal = not len(legal) or legal[row, part, a - first]
+                    if is_legal and (best < 0 or choosing[a, i] > choosing[best, i]):
+                        best = a
+                now_total += values[first + action[row, part], i]
+                next_total += next_values[max(best, first), i]
+            target = reward[row] + discount[row] * (next_total / count)
+            errors[row] = error = target - now_total / count
             clipped = (
                 threshold if error > threshold else -threshold if error < -threshold else error
             )
             loss += factor * weight[row] * clipped * (error - clipped / 2)
-            delta[action[row], i] = -factor * weight[row] * clipped / size
-        _backward(grid, layers, streams, state[0], seen, now, work)
+            for part, (first, _, _) in enumerate(parts):
+                delta[first + action[row, part], i] = -factor * weight[row] * clipped / size / count
+        _backward(grid, layers, head, state[0], seen, now, work)
         _optimize(state, gradient, steps + start // size + 1, settings)
     return loss / len(obs)
 
@@ -367,7 +397,7 @@ def _dense(weights: np.ndarray, x: np.ndarray, y: np.ndarray, kind: int) -> None
 
 @kernel
 def forward_few(
-    grid: Any, layers: np.ndarray, streams: np.ndarray, weights: np.ndarray, obs: np.ndarray,
+    grid: Any, layers: np.ndarray, head: tuple, weights: np.ndarray, obs: np.ndarray,
     units: np.ndarray, out: np.ndarray,
 ) -> None:  # fmt: skip
     """Do what `forward` does, for too few observations to fill a tile."""
@@ -379,10 +409,6 @@ def forward_few(
         for number, layer in enumerate(layers):
             x = units[layer[SOURCE], : layer[INPUTS]] if layer[SOURCE] else features
             _dense(weights[layer[AT] :], x, units[number + 1, : layer[OUTPUTS]], layer[KIND])
-        if streams[ADVANTAGE]:
-            columns = units.reshape(len(units), -1, 1)
-            _join_streams(
-                streams, columns[streams[ADVANTAGE]], columns[len(layers)], columns[-1], 1
-            )
+        _finish(head, units.reshape(len(units), -1, 1), len(layers), 1)
         for j in range(out.shape[1]):
             out[i, j] = units[-1, j]

@@ -1,6 +1,7 @@
 """From an observation to a vector of features, with an encoder for each kind of space."""
 
 import math
+from collections.abc import Iterator
 from typing import Any, Self
 
 import numpy as np
@@ -10,7 +11,8 @@ from torch import Tensor, nn
 
 from ...configs import AgentConfig
 from ...memory.nest import Nest, leaves, map_leaves
-from .images import SMALLEST_PICTURE, Image, Impala, holds_pixels, image_axes
+from .images import SMALLEST_PICTURE, Image, Impala, Pixels, has_units, holds_pixels, image_axes
+from .scaling import InputScaling
 
 READABLE = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
@@ -35,16 +37,27 @@ def example_batch(space: Space) -> Nest:
     return map_leaves(example, leaf_spaces(space))
 
 
-def make_encoder(space: Space, config: AgentConfig) -> nn.Module:
-    """The encoder that suits the space."""
+def make_encoder(space: Space, config: AgentConfig, is_flat: bool = False) -> nn.Module:
+    """Return the encoder that suits the space. With `is_flat`, it has no weights."""
     if isinstance(space, spaces.Dict | spaces.Tuple):
-        return Joined(leaf_spaces(space), config)
+        return Joined(leaf_spaces(space), config, is_flat)
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         return OneHot(space)
     axes = image_axes(leaf_spaces(space).shape)
-    if not axes:
+    if is_flat or not axes:
         return Flat(space, config)
     return Impala(space, axes, config) if config.impala_width else Image(space, axes, config)
+
+
+def scaled_parts(encoder: nn.Module, obs: Nest) -> Iterator[tuple[InputScaling, np.ndarray]]:
+    """Yield each scaling in an encoder, with the rows of `obs` that it standardises."""
+    if isinstance(encoder, Joined):
+        for part, own in encoder.pairs(obs):
+            yield from scaled_parts(part, own)
+    elif isinstance(encoder, Flat) and encoder.scaling:
+        yield encoder.scaling, obs.reshape(len(obs), -1)
+    elif isinstance(encoder, Pixels) and encoder.scaling:
+        yield encoder.scaling, obs.transpose(encoder.axis_order).reshape(-1, encoder.channels)
 
 
 def has_picture(space: Space) -> bool:
@@ -54,14 +67,17 @@ def has_picture(space: Space) -> bool:
 
 
 class Flat(nn.Module):
-    """The observation's own numbers, scaled if they are bytes."""
+    """Passes on the observation's own numbers, standardised or, if they are bytes, scaled."""
 
     def __init__(self, space: Any, config: AgentConfig) -> None:
         super().__init__()
         self.width = math.prod(space.shape)
         self.pixels = (config.pixel_offset, config.pixel_scale) if holds_pixels(space) else None
+        self.scaling = InputScaling(self.width) if has_units(space, config) else None
 
     def forward(self, obs: Tensor) -> Tensor:
+        if self.scaling:
+            return self.scaling(obs.reshape(obs.shape[0], self.width))
         x = obs.reshape(obs.shape[0], self.width).float()
         return (x - self.pixels[0]) / self.pixels[1] if self.pixels else x
 
@@ -87,15 +103,18 @@ class OneHot(nn.Module):
 class Joined(nn.Module):
     """The features of each part of a Dict or a Tuple, side by side."""
 
-    def __init__(self, parts: Nest, config: AgentConfig) -> None:
+    def __init__(self, parts: Nest, config: AgentConfig, is_flat: bool) -> None:
         super().__init__()
         self._spaces = parts
-        self.parts = nn.ModuleList(make_encoder(space, config) for space in leaves(parts))
+        self.parts = nn.ModuleList(make_encoder(space, config, is_flat) for space in leaves(parts))
+
+    def pairs(self, obs: Nest) -> Iterator[tuple[nn.Module, Any]]:
+        """Yield each part's encoder and observation."""
+        in_order = map_leaves(lambda _, leaf: leaf, self._spaces, obs)  # By key, in our order.
+        return zip(self.parts, leaves(in_order), strict=True)
 
     def forward(self, obs: Nest) -> Tensor:
-        in_order = map_leaves(lambda _, leaf: leaf, self._spaces, obs)  # By key, in our order.
-        pairs = zip(self.parts, leaves(in_order), strict=True)
-        return torch.cat([encoder(part) for encoder, part in pairs], dim=1)
+        return torch.cat([encoder(part) for encoder, part in self.pairs(obs)], dim=1)
 
 
 class Custom(nn.Module):

@@ -13,6 +13,7 @@ from torch.nn.utils import parametrize
 from torch.nn.utils.parametrizations import spectral_norm
 
 from ...configs import AgentConfig
+from .scaling import InputScaling
 
 Layers = tuple[tuple[int, int, int], ...]  # Channels, kernel and stride of each convolution.
 Pads = tuple[int, ...]  # Left, right, top, bottom.
@@ -38,6 +39,11 @@ def image_axes(shape: tuple[int, ...]) -> tuple[int, int] | None:
 def holds_pixels(space: Any) -> bool:
     """Whether the space's values run from 0 to 255."""
     return isinstance(space, spaces.Box) and space.low.min() == 0 and space.high.max() == 255
+
+
+def has_units(space: Any, config: AgentConfig) -> bool:
+    """Return whether the space's values are to be standardised."""
+    return config.scaling and isinstance(space, spaces.Box) and space.dtype != bool
 
 
 def with_differences(stacks: Tensor, gain: int, grey: int) -> Tensor:
@@ -69,6 +75,8 @@ class Pixels(nn.Module):
         # The network reads 0 where nothing moved, unless that would leave the changes no room.
         self.grey = min(max(round(config.pixel_offset), 64), 191)
         self.uses_bfloat16 = config.bfloat16
+        is_scaled = has_units(space, config) and not holds_pixels(space)
+        self.scaling = InputScaling(self.channels) if is_scaled else None
         self._config = config
 
     def _prepared(self, obs: Tensor) -> Tensor:
@@ -81,6 +89,8 @@ class Pixels(nn.Module):
         return obs.permute(self.axis_order).reshape(-1, *self.size, self.channels)
 
     def _scaled(self, image: Tensor) -> Tensor:
+        if self.scaling:
+            return self.scaling(image).contiguous()
         x = image.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
         if self.is_picture:
             return (x - self._config.pixel_offset).mul_(1 / self._config.pixel_scale)

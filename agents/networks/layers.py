@@ -8,8 +8,11 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ...configs import AgentConfig
+from ...memory.nest import Nest
 
 FEW_ROWS = 16
+PRIOR_UNITS = 64
+PRIOR_SIZE = 1.0  # In deviations of the values.
 Noise = Iterator[Tensor] | None
 
 
@@ -53,6 +56,26 @@ class Dense(nn.Module):
         weight = torch.addcmul(self.weight, self.weight_sigma, torch.outer(out_of, into))
         bias = torch.addcmul(self.bias, self.bias_sigma, out_of)
         return F.linear(x, weight, bias)
+
+
+class Prior(nn.Module):
+    """A fixed random function, which an ensemble's members must cancel wherever they have data.
+
+    Elsewhere it makes them disagree, and so explore (Osband et al. 2018).
+    """
+
+    first: Tensor
+    second: Tensor
+
+    def __init__(self, encoder: nn.Module, features: int, outputs: int) -> None:
+        super().__init__()
+        self.encoder = encoder
+        self.register_buffer("first", _floats(features, PRIOR_UNITS).normal_())
+        self.register_buffer("second", _floats(PRIOR_UNITS, outputs).normal_())
+
+    def forward(self, obs: Nest) -> Tensor:
+        hidden = F.layer_norm(self.encoder(obs) @ self.first, (PRIOR_UNITS,)).relu()
+        return hidden @ self.second * (PRIOR_SIZE * math.sqrt(2 / PRIOR_UNITS))
 
 
 def _floats(*shape: int) -> Tensor:

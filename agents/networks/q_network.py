@@ -15,10 +15,12 @@ from ...configs import AgentConfig
 from ...configs.values import LARGEST
 from ...memory import checks
 from ...memory.nest import Nest
-from .encoders import Custom, example_batch, make_encoder
-from .heads import Head
+from ..actions import Actions
+from .encoders import Custom, example_batch, make_encoder, scaled_parts
+from .heads import Head, PartsHead
 from .images import Impala, estimate_spectral_norms
-from .layers import Core, Dense, Noise, QuantileEmbedding, even_levels
+from .layers import Core, Dense, Noise, Prior, QuantileEmbedding, even_levels
+from .scaling import InputScaling, ValueScaling
 
 # A weight takes four bytes in each network, in the gradient and in the optimizer's two averages.
 BYTES_PER_WEIGHT = 20
@@ -32,7 +34,7 @@ class QNetwork(nn.Module):
     return_bounds: Tensor | None  # Those that the atoms span, if they follow the rewards.
 
     def __init__(
-        self, space: Space, actions: int, config: AgentConfig, encoder: nn.Module | None = None
+        self, space: Space, actions: Actions, config: AgentConfig, encoder: nn.Module | None = None
     ) -> None:
         super().__init__()
         self.encoder = make_encoder(space, config) if encoder is None else Custom(encoder, space)
@@ -40,9 +42,9 @@ class QNetwork(nn.Module):
             raise ValueError(f"impala_width needs an image and no network of your own, not {space}")
         self._config = config
         is_implicit = config.distribution == "implicit"  # It has one output, run once an atom.
-        self.head = Head(
-            actions, 0 if config.distribution == "none" or is_implicit else config.atoms
-        )
+        has_atoms = config.distribution in ("categorical", "quantile")
+        atoms = config.atoms if has_atoms else config.ensemble
+        self.head = (PartsHead if actions.has_parts else Head)(actions, atoms)
         widths = (_feature_count(self.encoder, space), *config.hidden)
         _require_room((*widths, self.head.size), config)
         split = max(0, len(widths) - 2)  # Each dueling stream has a last hidden layer of its own.
@@ -53,8 +55,19 @@ class QNetwork(nn.Module):
         top = (config.recurrent_units if config.recurrent else widths[split], *widths[split + 1 :])
         self.embedding = QuantileEmbedding(top[0]) if is_implicit else None
         self.advantage = _layers(top, config, self.head.size)
-        self.value = _layers(top, config, self.head.streams[-1]) if config.dueling else None
+        self.value = _layers(top, config, self.head.atoms) if config.dueling else None
         is_categorical = config.distribution == "categorical"
+        if is_categorical and actions.has_parts:
+            raise ValueError(
+                "the parts of an action have no common categorical distribution. Set distribution "
+                "to 'quantile', or raise max_joint_actions."
+            )
+        has_values = not (is_categorical or config.cloning)
+        self.scaling = ValueScaling() if config.scaling and has_values else None
+        self.prior = None
+        if config.ensemble:
+            flat = make_encoder(space, config, is_flat=True)
+            self.prior = Prior(flat, _feature_count(flat, space), self.head.size)
         is_fitted = is_categorical and LARGEST in (-config.value_min, config.value_max)
         self.register_buffer("atoms", _atoms(config) if is_categorical else None, is_fitted)
         self.register_buffer("return_bounds", torch.zeros(2) if is_fitted else None)
@@ -74,7 +87,11 @@ class QNetwork(nn.Module):
         if self.core is not None:
             raise ValueError("a recurrent network needs its state. Call its step(obs, state).")
         draws = self.split_noise(noise)
-        return self.outputs_from(self.features(obs, draws), draws, levels)
+        outputs = self.outputs_from(self.features(obs, draws), draws, levels)
+        if self.prior is None:
+            return outputs
+        prior = self.head.arranged(self.prior(obs))
+        return outputs + (prior * self.scaling.statistics[1] if self.scaling else prior)
 
     def step(self, obs: Nest, state: Tensor, noise: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """For a recurrent network: its outputs, and its next state."""
@@ -100,19 +117,35 @@ class QNetwork(nn.Module):
             return self._streams(x, draws)
         levels = even_levels(self._config.atoms, x.device) if levels is None else levels
         x = self.embedding(x, levels)
-        return self._streams(x.flatten(0, 1), draws).unflatten(0, (-1, x.shape[1])).mT
+        return self._streams(x.flatten(0, 1), draws).unflatten(0, (-1, x.shape[1])).movedim(1, -1)
 
     def _streams(self, x: Tensor, draws: Noise) -> Tensor:
         advantage = _through(self.advantage, x, draws)
-        return self.head.outputs(advantage, self.value and _through(self.value, x, draws))  # type: ignore[arg-type]
+        value = _through(self.value, x, draws) if self.value else None
+        outputs = self.head.outputs(advantage, value)
+        return self.scaling(outputs) if self.scaling else outputs
 
     def values(self, outputs: Tensor) -> Tensor:
         """The Q-values, of shape (rows, actions): for a distribution, its mean."""
         if self.atoms is not None:
             return (outputs.softmax(dim=2) * self.atoms).sum(dim=2)
-        if self._config.distribution != "none":
-            return outputs.mean(dim=2)
+        if self._config.distribution != "none" or self._config.ensemble:
+            return outputs.mean(dim=-1)
         return outputs
+
+    def input_scalings(self, obs: Nest) -> list[tuple[InputScaling, np.ndarray]]:
+        """Return each scaling of the inputs, with the rows of `obs` that it standardises."""
+        encoders = [self.encoder, *([self.prior.encoder] if self.prior else [])]
+        return [pair for encoder in encoders for pair in scaled_parts(encoder, obs)]
+
+    @torch.no_grad()
+    def rescale_outputs(self, factor: float, shift: float) -> None:
+        """Change the last layers, so that each of their outputs x becomes factor * x + shift."""
+        streams = [self.advantage, *([self.value] if self.value else [])]
+        for stream in streams:
+            torch._foreach_mul_(list(stream[-1].parameters()), factor)
+        last: Any = streams[-1][-1]
+        last.bias.add_(shift)
 
     def cover_returns(self, lowest: float, highest: float) -> None:
         """Widen the atoms, if need be, so that they span these returns."""

@@ -4,7 +4,7 @@ from ...configs import AgentConfig
 from .base import Rule
 from .bootstrap import TDRule
 from .distributional import Categorical, Quantile
-from .mean import Mean
+from .mean import Ensemble, Mean
 from .munchausen import Munchausen
 from .offline import Cloning, Conservative
 
@@ -27,4 +27,6 @@ def _rule_for_the_head(config: AgentConfig, double: bool) -> TDRule:
         return Categorical(double)
     if config.distribution in ("quantile", "implicit"):
         return Quantile(double, config.huber_threshold)
+    if config.ensemble:
+        return Ensemble(double)
     return Mean(double, config.loss, config.huber_threshold)

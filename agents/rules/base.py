@@ -24,6 +24,8 @@ class Rule(nn.Module):
         ...         return (goal - chosen) ** 2, goal - chosen
     """
 
+    takes_parts = False  # Whether it can learn with a head for each part of an action.
+
     def __new__(cls, *arguments: Any, **options: Any) -> Self:
         rule = super().__new__(cls)
         nn.Module.__init__(rule)
@@ -47,6 +49,11 @@ class Rule(nn.Module):
             batch: Tensors on the agent's device. `batch.action` counts from 0.
         """
         raise NotImplementedError(f"{type(self).__name__} must define loss(online, target, batch)")
+
+
+def is_built_in(rule: Rule) -> bool:
+    """Return whether the rule is one of Relive's own."""
+    return type(rule).__module__.startswith(__package__)
 
 
 def check_loss(rule: Rule, result: Any, rows: int) -> tuple[Tensor, Tensor]:
@@ -92,7 +99,7 @@ def masked_loss(rule: Rule, online: QFunction, target: QFunction, batch: Transit
 
     Where hiding those actions is not enough, the rule is refused unless it has read the mask.
     """
-    if batch.next_legal is None or type(rule).__module__.startswith(__package__):
+    if batch.next_legal is None or is_built_in(rule):
         return rule.loss(online, target, batch)
     watched = _WatchedBatch(*batch)
     networks: list[Any] = [_Masked(online, batch), _Masked(target, batch)]

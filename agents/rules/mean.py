@@ -12,7 +12,9 @@ from .q_function import QFunction
 class Mean(TDRule):
     """Moves Q(obs, action) towards reward + discount * Q(next_obs, best action)."""
 
-    def __init__(self, double: bool = False, shape: str = "huber", threshold: float = 1.0) -> None:
+    def __init__(
+        self, double: bool = False, shape: str = "squared", threshold: float = 1.0
+    ) -> None:
         super().__init__(double)
         self.shape = shape
         self.threshold = threshold
@@ -29,6 +31,24 @@ class Mean(TDRule):
         else:
             losses = clipped_loss(taken, td_target, batch.weight, self.threshold)
         return losses, td_target - taken.detach()
+
+
+class Ensemble(Mean):
+    """Moves each member's Q-value towards the target of that member's own best action."""
+
+    def loss_of(
+        self, outputs: Tensor, online: QFunction, target: QFunction, batch: Transitions
+    ) -> tuple[Tensor, Tensor]:
+        """Return the members' mean squared error, and their mean absolute error."""
+        head = online.head
+        with torch.no_grad():
+            next_values = target.outputs(batch.next_obs).movedim(-1, 0)
+            judged = online.outputs(batch.next_obs).movedim(-1, 0) if self.double_q else next_values
+            best = head.greedy(judged, batch.next_legal)
+            following = head.joined(next_values.gather(-1, best[..., None])[..., 0].movedim(0, -1))
+        td_targets = batch.reward[:, None] + batch.discount[:, None] * following
+        errors = td_targets - head.value_of(outputs, batch.action)
+        return (errors**2).mean(dim=1), errors.detach().abs().mean(dim=1)
 
 
 def huber_loss(value: Tensor, td_target: Tensor, threshold: float = 1.0) -> Tensor:

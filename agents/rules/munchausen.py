@@ -29,7 +29,7 @@ class Munchausen(TDRule):
         head, temperature = target.head, self.temperature
         next_outputs = target.outputs(batch.next_obs)
         policy = head.log_policy(target.values(next_outputs) / temperature, batch.next_legal).exp()
-        entropy = torch.special.entr(policy).sum(dim=1)
+        entropy = head.joined(torch.special.entr(policy).sum(dim=-1))
         log_policy = head.log_policy(target(batch.obs) / temperature, batch.legal)
         bonus = (temperature * head.value_of(log_policy, batch.action)).clamp(LOWEST_BONUS, 0)
         reward = batch.reward + self.weight * bonus + batch.discount * temperature * entropy

@@ -33,11 +33,13 @@ class QFunction:
         learning_noise: Tensor | None = None,
         levels: Tensor | None = None,
         learns: bool = False,
+        is_standardized: bool = False,
     ) -> None:
         self.network = network
         self.head = network.head
         self.has_atoms = network.atoms is not None
         self.levels = levels
+        self._is_standardized = is_standardized  # A built-in rule works on values in no unit.
         self._noise = noise
         self._learning_noise = learning_noise
         self._learns = learns
@@ -57,7 +59,11 @@ class QFunction:
             return self._forward(obs, self._noise)
 
     def _forward(self, obs: Nest, noise: Tensor | None) -> Tensor:
-        return self.network(obs, noise, self.levels)
+        return self._in_the_rules_units(self.network(obs, noise, self.levels))
+
+    def _in_the_rules_units(self, outputs: Tensor) -> Tensor:
+        scaling = self.network.scaling
+        return scaling.standardized(outputs) if scaling and self._is_standardized else outputs
 
     def look_ahead(self, obs: Nest, hand_out: HandOut) -> None:
         """Let another thread start on `outputs(obs)`."""
@@ -101,7 +107,8 @@ class Unrolled(QFunction):
                 self._states = unroll(self.network, history)
         steps = history.step if obs is self._batch.obs else history.next_step
         states = self._states[history.sequence, steps]
-        return self.network.outputs_from(states, self.network.split_noise(noise), self.levels)
+        outputs = self.network.outputs_from(states, self.network.split_noise(noise), self.levels)
+        return self._in_the_rules_units(outputs)
 
 
 def unroll(network: QNetwork, history: SequenceHistory) -> Tensor:

@@ -6,7 +6,7 @@ from typing import Any
 
 from ...agents.devices import limit_compiled_threads, sleeping_between_operations
 from ...agents.resets import shrink_and_perturb
-from .. import checkpoint, files, schedules
+from .. import automatic, checkpoint, files, schedules
 from ..checkpoint import state_of
 from ..envs.player import Player
 from ..errors import RunError
@@ -25,6 +25,24 @@ class LearningRate(Callback):
     def on_step(self, run: Run) -> None:
         if run.loop.may_learn_next:  # Otherwise this could wait for an update, to no purpose.
             run.agent.learning_rate = schedules.learning_rate(run.config, run.step)
+
+
+class Horizon(Callback):
+    """Settles an automatic gamma and n_step, in the last step before learning starts."""
+
+    def on_start(self, run: Run) -> None:
+        self.on_step(run)
+
+    def on_step(self, run: Run) -> None:
+        config = run.config
+        if run.step <= config.learning_starts < run.step + config.num_envs:
+            rewards = run.memory.rows.table["reward"][run.memory.rows.all_slots()]
+            longest = run.counters.longest_episode
+            config = automatic.after_the_warm_up(config, run.player, rewards, longest)
+            run.config = run.loop.config = run.loop.sampler.config = config
+            for memory in run.loop.sampler.memories:
+                memory.gamma, memory.n_step = config.gamma, config.n_step
+            files.write_config(run.own_folder(), config)
 
 
 class FreshStatistics(Callback):

@@ -9,7 +9,7 @@ from ..evaluation import Evaluator
 from ..loop import Loop
 from ..system import StopRequests
 from .base import Callback, UsersCallbacks, hooks_of
-from .control import Checkpoints, Crowding, FreshStatistics, LearningRate, Resets, Signals
+from .control import Checkpoints, Crowding, FreshStatistics, Horizon, LearningRate, Resets, Signals
 from .reporting import HeldOut, Metrics, Progress, Status, TensorBoard, TimeForecast
 from .validation import Validation
 
@@ -41,6 +41,7 @@ class Callbacks:
             config.learning_rate_steps and LearningRate(),
             loop.player.statistics and FreshStatistics(),
             metrics,
+            {"gamma", "n_step"} & set(config.automatic) and Horizon(),
             config.tensorboard and TensorBoard(),
             progress,
             progress and TimeForecast(),

@@ -50,7 +50,7 @@ class Adapter(gym.Wrapper):
         super().__init__(env)
         self.cut_at = 0
         self.closes_env = closes_env
-        self.has_time_limit = layers.has_time_limit(env)
+        self.time_limit = layers.time_limit(env)
         self._observations = Observations(env.observation_space)
         self.info_layout: InfoLayout | None = None
         self.keeps_info = False
@@ -75,6 +75,11 @@ class Adapter(gym.Wrapper):
     @muted.setter
     def muted(self, kinds: frozenset[str]) -> None:
         self._recorders.muted = kinds
+
+    @property
+    def all_legal(self) -> Any:
+        """A mask of ones like the env's, or None."""
+        return self._masks.all_legal
 
     @property
     def unread_mask(self) -> str:

@@ -170,7 +170,7 @@ def _check_pipeline(factory: EnvFactory) -> None:
 
 
 def _check_that_episodes_end(player: LoggingPlayer, config: Config) -> None:
-    if player.env.unwrapped.get_attr("has_time_limit")[0]:
+    if player.env.unwrapped.get_attr("time_limit")[0]:
         return
     agent = _new_agent(player.env, config)
     player.env.recording = False

@@ -18,9 +18,10 @@ def layers_of(env: Any) -> list[Any]:
     return [env, *layers_of(env.env)] if isinstance(env, gym.Wrapper) else [env]
 
 
-def has_time_limit(env: gym.Env) -> bool:
-    """Whether a wrapper is sure to end each episode."""
-    return any(isinstance(layer, gym.wrappers.TimeLimit) for layer in layers_of(env))
+def time_limit(env: gym.Env) -> int:
+    """Return the steps after which a wrapper is sure to end each episode, or 0."""
+    limits = [vars(layer) for layer in layers_of(env) if isinstance(layer, gym.wrappers.TimeLimit)]
+    return min((limit["_max_episode_steps"] for limit in limits), default=0)
 
 
 def _replace(layer: Any, name: str, method: Any, undo: ExitStack) -> None:

@@ -39,7 +39,7 @@ class Masks:
         self._key = key
         self._is_in_obs = key in getattr(env.observation_space, "keys", tuple)()
         self._source = None if key else "nowhere"
-        self._all_legal: Any = None
+        self.all_legal: Any = None
         self._method = METHOD
         self._tap: ObservationTap | None = None
         for layer in layers_of(env) if key and not self._is_in_obs else ():
@@ -71,7 +71,7 @@ class Masks:
         else:  # The method may not expect a call once the game is over.
             mask = None if terminated else self._env.get_wrapper_attr(self._method)
             mask = mask() if callable(mask) else mask
-        return {self._key: self._all_legal if mask is None and ended else self._read(mask)}
+        return {self._key: self.all_legal if mask is None and ended else self._read(mask)}
 
     def _find_source(self, info: dict[str, Any]) -> str:
         if info.get(self._key) is not None:
@@ -115,9 +115,9 @@ class Masks:
 
     def _read(self, mask: Any) -> Any:
         try:
-            if self._all_legal is None:
-                self._all_legal = self._all_legal_like(mask)
-            return map_leaves(_like, self._all_legal, mask)
+            if self.all_legal is None:
+                self.all_legal = self._all_legal_like(mask)
+            return map_leaves(_like, self.all_legal, mask)
         except (ValueError, TypeError, LookupError) as error:
             sources = {"info": f"info[{self._key!r}]", "method": f"{self._method}()"}
             source = sources.get(str(self._source), f"obs[{self._key!r}]")

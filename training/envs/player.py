@@ -13,8 +13,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...agents import DQN, Explorer
-from ...agents.actions import Actions
-from ...agents.inputs import Inputs
 from ...memory.nest import Nest, leaves, map_leaves
 from ...memory.sequences import STATE
 from ...wrappers.atari_pipeline import allow_swallowed_fire
@@ -65,15 +63,9 @@ def _new_seed(rng: np.random.Generator) -> int:
 
 
 class Player:
-    """Plays a captured vector env. The seed of every reset comes from `rng`.
+    """Plays a captured vector env. The seed of every reset comes from `rng`."""
 
-    With `can_replay`, as in training, it keeps what a checkpoint needs, and pools the statistics
-    of any normalising wrappers.
-    """
-
-    def __init__(
-        self, env: Any, rng: np.random.Generator, mask_key: str, can_replay: bool = False
-    ) -> None:
+    def __init__(self, env: Any, rng: np.random.Generator, mask_key: str) -> None:
         self.env = env
         self.rng = rng
         self.count: int = env.num_envs
@@ -89,15 +81,17 @@ class Player:
         self._next_state: np.ndarray | None = None  # After it has, until the step is taken.
         self._mask_key = mask_key
         self._steps_per_seed = ATARI_STEPS_PER_SEED if self.is_atari else 0
-        self.statistics = SharedStatistics(
-            env.unwrapped if can_replay and not self.is_atari else None
-        )
-        self._can_replay = can_replay
-        self._choices = Actions(env.single_action_space)
-        self._inputs = Inputs(env.single_observation_space, self._choices, mask_key)
+        self.statistics = SharedStatistics(None)
+        self._can_replay = False
         self._actions: deque[list[Any]] = deque()  # Those since the oldest seeded reset.
         self._checksums = [0] * self.count  # Of all that each env has shown since its own.
         self._may_swallow_fire = False  # A run that release 1 began goes on as it started.
+
+    def train_with(self, agent: DQN) -> None:
+        """From now on, keep what a checkpoint needs, and pool any wrappers' statistics."""
+        self.statistics = SharedStatistics(None if self.is_atari else self.env.unwrapped)
+        self._can_replay = True
+        self._choices, self._inputs = agent.actions, agent.inputs
 
     @property
     def mask(self) -> Any:
@@ -149,11 +143,13 @@ class Player:
         # The emulator is deterministic, and its frames are large.
         is_checked = self._can_replay and not self.is_atari
         checksums = self._checksums_with_obs() if is_checked else self._checksums
-        kept = (self._choices.indices(actions) if self._choices.is_nested else actions).tolist()
         self.obs, reward, terminated, truncated, info = self.env.step(actions, extras=extras)
         if self._can_replay:  # A step that raised leaves no trace here.
             self._checksums = checksums
-            self._actions.append(kept)
+            is_nested = self._choices.is_nested
+            self._actions.append(
+                (self._choices.indices(actions) if is_nested else actions).tolist()
+            )
         self.state = self._next_state
         self.last_outcome = (reward, terminated, truncated, info)
         self.returns += reward
@@ -259,7 +255,7 @@ class Player:
             replaying[list(astray)] = False
             wanted = recorded if self._choices.is_nested else self._choices.indices(recorded)
             try:
-                ended = self._play(np.where(replaying, wanted, self._any_legal(idle_rng)))
+                ended = self._play(np.where(replaying, wanted.T, self._any_legal(idle_rng).T).T)
             except Exception:  # One that is astray may raise at an action that was once legal.
                 astray.update(range(self.count))
                 self.reset(dict.fromkeys(range(self.count)))

@@ -121,7 +121,7 @@ def random_play(env: gym.Env, seed: int, mask_key: str) -> Iterator[tuple[Any, l
         while True:
             yield obs, outcome, info
             legal = inputs.legal(inputs.batch_of(obs)[0], info.get(mask_key), 1)
-            if any(outcome[1:]) or not (legal is None or legal.any()):
+            if any(outcome[1:]) or not (legal is None or legal.any(axis=-1).all()):
                 break
             obs, *outcome, info = env.step(actions.one_for_env(actions.random(rng, 1, legal)[0]))
 

@@ -53,7 +53,9 @@ def _train(root: Path, name: str) -> None:
 
     path = planned(root, name, "toml")
     config = load(path, out=root / name)
-    changeable = {key: getattr(config, key) for key in FREE_ON_RESUME}
+    changeable = {
+        key: getattr(config, key) for key in FREE_ON_RESUME if key not in config.automatic
+    }
     named = sweep_folder.named_sources(config)
     sweep_folder.record_sources(root, name, named)
     train(preset=path, resume=True, quiet=True, **changeable)
