@@ -44,6 +44,7 @@ nav:
   - Home: index.md
   - Learn:
       - tutorial.md
+      - deciding.md
       - how-dqn-works.md
       - not-learning.md
       - coming-from.md
@@ -55,6 +56,7 @@ nav:
       - extending.md
       - hidden-state.md
       - hindsight.md
+      - games.md
       - logged-data.md
       - sweeps.md
       - large-memory.md

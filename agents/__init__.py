@@ -2,6 +2,7 @@
 
 from .dqn import DQN
 from .explorers import Explorer
+from .policy import Policy
 from .rules import Rule
 
-__all__ = ["DQN", "Explorer", "Rule"]
+__all__ = ["DQN", "Explorer", "Policy", "Rule"]

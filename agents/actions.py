@@ -6,6 +6,7 @@ import math
 from typing import Any
 
 import numpy as np
+import torch
 from gymnasium import Space, spaces
 
 from ..configs import AgentConfig
@@ -16,7 +17,7 @@ MOST_OUTPUTS = 2**16
 MOST_SMOOTHED = 512  # Combinations in a joint head.
 # Neighbouring levels share what they learn: each value is a blend of bell curves over the outputs.
 # These are their widths, as shares of the range, and their weights.
-BELLS = {0.25: 0.5, 0.1: 0.35, 1e-9: 0.15}
+BELLS = {0.25: 0.4, 0.1: 0.35, 1e-9: 0.25}
 
 
 class Actions:
@@ -36,13 +37,14 @@ class Actions:
     def __init__(self, space: Space, config: AgentConfig | None = None) -> None:
         config = config or AgentConfig(max_joint_actions=MOST_OUTPUTS, action_bins=3)
         self.space: Any = space
-        self._spaces = _leaf_spaces(space)
-        self.is_nested = not isinstance(self._spaces, Space)
-        by_leaf = [_levels(leaf, config.action_bins) for leaf in leaves(self._spaces)]
+        self.leaf_spaces = _leaf_spaces(space)
+        self.is_nested = not isinstance(self.leaf_spaces, Space)
+        by_leaf = [_levels(leaf, config.action_bins) for leaf in leaves(self.leaf_spaces)]
         self._ends = list(itertools.accumulate(map(len, by_leaf)))
         self._levels = [part for leaf in by_leaf for part in leaf]
         self._is_box = np.repeat(
-            [isinstance(leaf, spaces.Box) for leaf in leaves(self._spaces)], list(map(len, by_leaf))
+            [isinstance(leaf, spaces.Box) for leaf in leaves(self.leaf_spaces)],
+            list(map(len, by_leaf)),
         )
         self._sizes = sizes = tuple(map(len, self._levels))
         self.count = math.prod(sizes)
@@ -56,6 +58,10 @@ class Actions:
         self.shape = (len(sizes), max(sizes)) if self.has_parts else (self.count,)
         self._starts = np.cumsum((0, *sizes[:-1]))
         self._flat_levels = np.concatenate(self._levels)
+        with np.errstate(invalid="ignore"):  # Each leaf reads only its own levels.
+            self._tables = [self._flat_levels.astype(s.dtype) for s in leaves(self.leaf_spaces)]
+        self._is_masked = np.repeat(~self._is_box, sizes)
+        self.mask_size = int(self._is_masked.sum())
         self._is_own_number = isinstance(space, spaces.Discrete) and space.start == 0
         last = np.array(sizes)[:, None] - 1
         self.exists = np.arange(max(sizes)) <= last
@@ -79,27 +85,39 @@ class Actions:
     def _choices(self, indices: np.ndarray) -> np.ndarray:
         """Return each part's choice, with the shape (rows, parts)."""
         if self.has_parts or len(self._sizes) == 1:
-            return indices.reshape(len(indices), -1)
-        return np.stack(np.unravel_index(indices, self._sizes), axis=1)
+            return indices.reshape(-1, len(self._sizes))
+        return _like(indices, self._digits)[indices]
 
-    def for_env(self, indices: np.ndarray) -> Nest:
-        """Return a batch of the env's own actions."""
-        if self._is_own_number:
+    @functools.cached_property
+    def _digits(self) -> np.ndarray:
+        return np.stack(np.unravel_index(np.arange(self.count), self._sizes), axis=1)
+
+    def for_env(self, indices: Any) -> Nest:
+        """Return a batch of the env's own actions. An export also calls this, with a tensor."""
+        if self._is_own_number and type(indices) is np.ndarray:
             return indices.astype(self.space.dtype)
-        numbers = self._flat_levels[self._choices(indices) + self._starts]
-        places = zip(leaves(self._spaces), [0, *self._ends], self._ends, strict=False)
+        places = self._choices(indices) + _like(indices, self._starts)
+        spans = zip(leaves(self.leaf_spaces), [0, *self._ends], self._ends, strict=False)
         arrays = [
-            numbers[:, start:end].reshape(len(indices), *leaf.shape).astype(leaf.dtype)
-            for leaf, start, end in places
+            _like(indices, table)[places[:, start:end]].reshape(-1, *leaf.shape)
+            for (leaf, start, end), table in zip(spans, self._tables, strict=True)
         ]
-        return rebuild(self._spaces, arrays)
+        return rebuild(self.leaf_spaces, arrays)
+
+    def names(self, parts: list[str]) -> dict[tuple[int, ...], str]:
+        """Return a name for each place in the values, given a name for each part."""
+        levels = [[f"{level:.4g}" for level in own] for own in self._levels]
+        if not self.has_parts:
+            return {(i,): " ".join(each) for i, each in enumerate(itertools.product(*levels))}
+        pairs = enumerate(zip(parts, levels, strict=True))
+        return {(i, j): f"{part} {text}" for i, (part, own) in pairs for j, text in enumerate(own)}
 
     def one_for_env(self, index: Any) -> Nest:
         """Return one of the env's own actions. A Discrete one is a plain int."""
         batch = self.for_env(np.asarray(index)[None])
         return map_leaves(
             lambda leaf, own: own.item() if isinstance(leaf, spaces.Discrete) else own[0, ...],
-            self._spaces,
+            self.leaf_spaces,
             batch,
         )
 
@@ -108,7 +126,7 @@ class Actions:
         try:
             if self._is_own_number:
                 return np.ravel_multi_index((actions.reshape(len(actions)),), self._sizes)
-            parts = leaves(map_leaves(lambda _, part: part, self._spaces, actions))
+            parts = leaves(map_leaves(lambda _, part: part, self.leaf_spaces, actions))
             numbers = np.concatenate([part.reshape(len(part), -1) for part in parts], axis=1)
             last = np.array(self._sizes) - 1
             low, high = self._flat_levels[self._starts], self._flat_levels[self._starts + last]
@@ -130,29 +148,35 @@ class Actions:
         """
         if mask is None:
             return None if self._padding is None else np.tile(self._padding, (rows, 1, 1))
-        if isinstance(mask, dict) and isinstance(self._spaces, dict):
+        if isinstance(mask, dict) and isinstance(self.leaf_spaces, dict):
             mask = tuple(
-                mask[k] for k in self._spaces if not isinstance(self._spaces[k], spaces.Box)
+                mask[k] for k in self.leaf_spaces if not isinstance(self.leaf_spaces[k], spaces.Box)
             )
         if isinstance(mask, tuple) and any(np.ndim(part) for part in leaves(mask)):
             mask = np.concatenate([np.reshape(part, (rows, -1)) for part in leaves(mask)], axis=1)
         given = np.asarray(mask).reshape(rows, -1) != 0
-        is_masked = np.repeat(~self._is_box, self._sizes)
-        if given.shape[1] == self.count and not self.has_parts and self.count != is_masked.sum():
+        if len(self._sizes) == 1 and given.shape[1] == self.count:
             return given
-        if given.shape[1] != is_masked.sum():
+        entries = np.hstack([given, np.tile([False, True], (rows, 1))])
+        return np.asarray(entries[:, self.mask_entries(given.shape[1])].all(axis=-1))
+
+    def mask_entries(self, size: int) -> np.ndarray:
+        """Return, for each place in the values, the entries of a mask that must all allow it.
+
+        Entry `size` stands for one that never does, and `size + 1` for one that always does.
+        """
+        if size == self.count != self.mask_size and not self.has_parts:
+            return np.arange(size)[:, None]
+        if size != self.mask_size:
             joint = " One for each combination needs a larger max_joint_actions."
             raise ValueError(
-                f"an action mask for {self.space} needs {is_masked.sum()} entries, "
-                f"not {given.shape[1]}.{joint * (given.shape[1] == self.count)}"
+                f"an action mask for {self.space} needs {self.mask_size} entries, "
+                f"not {size}.{joint * (size == self.count)}"
             )
-        if len(self._sizes) == 1:
-            return given
-        legal = np.ones((rows, len(is_masked)), bool)
-        legal[:, is_masked] = given
+        entries = np.where(self._is_masked, self._is_masked.cumsum() - 1, size + 1)
         if self.has_parts:
-            return legal[:, self.columns] & self.exists
-        return legal[:, self._choices(np.arange(self.count)) + self._starts].all(axis=2)
+            return np.where(self.exists, entries[self.columns], size)[..., None]
+        return entries[self._digits + self._starts]
 
     def random(self, rng: np.random.Generator, rows: int, legal: np.ndarray | None) -> np.ndarray:
         """Return the index of a random legal action for each row."""
@@ -162,6 +186,10 @@ class Actions:
 def value_of(values: np.ndarray, indices: np.ndarray) -> np.ndarray:
     """Return the Q-value of each row's action, which is the mean over any parts."""
     return np.take_along_axis(values, indices[..., None], -1).reshape(len(values), -1).mean(axis=1)
+
+
+def _like(indices: Any, table: np.ndarray) -> Any:
+    return table if isinstance(indices, np.ndarray) else torch.tensor(table)
 
 
 def _leaf_spaces(space: Space) -> Nest:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from ..configs import AgentConfig, Config
 from ..memory import Batch, checks
-from ..memory.nest import Nest, map_leaves
+from ..memory.nest import Nest, leaves, map_leaves
 from ..memory.sequences import STATE
 from . import export, fast, habits, model_file
 from .actions import MOST_OUTPUTS, Actions
@@ -304,6 +304,8 @@ class DQN:
         """
         rng = rng or self.rng
         obs, rows, is_batch = self.inputs.batch_of(obs)
+        if explorer is None:  # A run has checked its env itself.
+            self._require_fit_to_act(obs, mask)
         legal = self.inputs.legal_now(obs, mask, rows)
         state = self.inputs.state_rows(state, rows)
         explorer = explorer or EpsilonGreedy(checks.fraction("epsilon", epsilon), noise)
@@ -320,6 +322,15 @@ class DQN:
         question = Question(get_values, (rows, *self.actions.shape), legal, state is not None)
         indices = explorer.explore(question, step, rng)
         return self.actions.for_env(indices) if is_batch else self.actions.one_for_env(indices[0])
+
+    def _require_fit_to_act(self, obs: Nest, mask: Any) -> None:
+        if mask is None and self.env_setup.get("has_masks"):
+            raise ValueError(
+                "the agent was trained with action masks, and would take illegal actions without "
+                "one. Pass it to act as mask=, or pass a Policy the info that holds it."
+            )
+        if not all(np.isfinite(leaf).all() for leaf in leaves(obs)):
+            raise ValueError("obs holds NaN or infinity, so no action is better than another")
 
     def values(self, obs: Nest, *, state: np.ndarray | None = None) -> np.ndarray:
         """Return the Q-value of every action, with no noise and no mask.
@@ -458,9 +469,8 @@ class DQN:
         return agent
 
     def export(self, path: str | os.PathLike[str]) -> None:
-        """Write a file that gives `values` without Relive: .onnx, or .pt2 for `torch.export`."""
-        setup = model_file.shareable_setup(self.env_setup)
-        export.write(self.online, self.observation_space, setup, path)
+        """Write a file that runs without Relive: a policy as .onnx, or its Q-values as .pt2."""
+        export.write(self, path)
 
 
 def _fitting_the_rule(config: AgentConfig, rule: Any, space: Space) -> AgentConfig:

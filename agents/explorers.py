@@ -98,6 +98,7 @@ class EpsilonGreedy(Explorer):
 class Persistent(Explorer):
     """Holds each random action for n steps, with odds of 1/n² (Dabney et al. 2021).
 
+    Only every other env does so, since some tasks need many different actions in a row.
     Each part of an action explores by itself. With an ensemble, one member plays each episode
     (Osband et al. 2016).
     """
@@ -123,6 +124,7 @@ class Persistent(Explorer):
         if count := np.count_nonzero(begins):
             held[begins] = random_legal(shape, legal, rng)[begins]
             left[begins] = 1 + self._chances.searchsorted(rng.random(count))
+            left[1::2] = begins[1::2]
         if self._ensemble and (is_new := members < 0).any():
             members[is_new] = rng.integers(self._ensemble, size=is_new.sum())
         is_held = left > 0

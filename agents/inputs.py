@@ -1,5 +1,6 @@
 """Observations and batches as callers give them, checked and put in the form the network reads."""
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -96,13 +97,18 @@ class Inputs:
 
     def legal(self, obs: Nest, mask: Any, rows: int) -> np.ndarray | None:
         """The legal actions, from `mask` or else from the observation. None if all are legal."""
-        if mask is None and self._mask_in_obs:
-            mask = obs[self._mask_key]
-            parts = leaves(mask)
-            is_board = len(parts) == 1 and parts[0][0].size == self._actions.count
-            if not (is_board and self._actions.space.shape == ()):  # Then an extra axis is a stack.
-                mask = map_leaves(lambda part: part[:, -1] if part.ndim > 2 else part, mask)
-        return self._actions.legal(mask, rows)
+        return self._actions.legal(self.mask_in(obs) if mask is None else mask, rows)
+
+    def mask_in(self, obs: Nest) -> Nest:
+        """Return the newest mask in a batch of observations, or None if they hold none."""
+        if not self._mask_in_obs:
+            return None
+        mask = obs[self._mask_key]
+        parts = leaves(mask)
+        is_board = len(parts) == 1 and math.prod(parts[0].shape[1:]) == self._actions.count
+        if is_board and self._actions.space.shape == ():  # Otherwise an extra axis is a stack.
+            return mask
+        return map_leaves(lambda part: part[:, -1] if part.ndim > 2 else part, mask)
 
     def legal_now(self, obs: Nest, mask: Any, rows: int) -> np.ndarray | None:
         """As `legal`, for states in which the agent has to act."""

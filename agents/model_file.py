@@ -52,10 +52,26 @@ def describe(agent: Any, has_own_rule: bool) -> Model:
 
 def shareable_setup(env_setup: dict[str, Any]) -> dict[str, Any]:
     """Return an agent's `env_setup` without the paths and the text arguments of its wrappers."""
+    if "env_kwargs" in env_setup:
+        env_setup = env_setup | {"env_kwargs": redacted("env_kwargs", env_setup["env_kwargs"])}
     if "wrappers" not in env_setup.get("settings", {}):
         return env_setup
     wrappers = redacted("wrappers", env_setup["settings"]["wrappers"])
     return env_setup | {"settings": env_setup["settings"] | {"wrappers": wrappers}}
+
+
+def normalizers(setup: dict[str, Any]) -> list[tuple[np.ndarray, np.ndarray]]:
+    """Return the mean and deviation of each `NormalizeObservation` in training, innermost first."""
+    tables = [table for table in setup.get("statistics", ()) if table["of"] == "obs_rms"]
+    epsilons = setup.get("epsilons", [1e-8] * len(tables))
+    if len(epsilons) != len(tables):
+        raise ValueError(
+            "another wrapper changed this agent's observations after NormalizeObservation, so only "
+            "evaluate can prepare them. Train without NormalizeObservation, which the default "
+            "does not need, or make it the last wrapper."
+        )
+    pairs = zip(tables, epsilons, strict=True)
+    return [(np.array(t["mean"]), np.sqrt(np.array(t["var"]) + eps)) for t, eps in pairs][::-1]
 
 
 def to_bytes(tensors: dict[str, Tensor], metadata: dict[str, str] | None = None) -> bytes:

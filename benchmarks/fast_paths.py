@@ -13,15 +13,20 @@ from contextlib import ExitStack
 from functools import partial
 from unittest import mock
 
+import gymnasium as gym
 import machine
 
-from relive.agents import DQN
+from relive.agents import DQN, Rule
 from relive.agents.networks.images import Image
-from relive.configs import load
-from relive.training import pieces, train, trainer
+from relive.configs import AgentConfig, load
+from relive.memory import ReplayMemory
+from relive.training import Callback, pieces, train, trainer
+from relive.training.callbacks.base import UsersCallbacks
 from relive.training.loop import Loop
 from relive.training.pieces import UserObjects
 from relive.training.run import Run
+from relive.training.system import torch_settings
+from relive.wrappers import capture
 
 TURNS = 30
 
@@ -111,10 +116,52 @@ def cost_of_callbacks(preset: str) -> None:
     print(f"`{preset}`: the built-in callbacks, with their logging, take {share:.1%} of the loop")
 
 
+class Squared(Rule):
+    def loss(self, online, target, batch):
+        chosen = online(batch.obs).gather(1, batch.action[:, None])[:, 0]
+        error = batch.reward + batch.discount * target(batch.next_obs).amax(1) - chosen
+        return error**2, error
+
+
+def gain_for_an_own_rule() -> None:
+    env = capture(gym.make("CartPole-v1"), memory := ReplayMemory(9))
+    env.reset(seed=0)
+    env.step(0)
+    batch, spaces = memory.sample(128), (env.observation_space, env.action_space)
+    configs = [AgentConfig(layer_norm=True, fused=fused) for fused in (True, False)]
+    agents = [DQN(*spaces, config, rule=Squared()) for config in configs]
+    with torch_settings(1, 0):
+        fast, plain = in_turns([partial(agent.learn, batch) for agent in agents], calls=20)
+    figures = f"{fast * 1e3:.3g} | {plain * 1e3:.3g} | {plain / fast:.2f}x"
+    print(f"| Compiled passes | An own rule, 128x128 with LayerNorm | {figures} |")
+
+
+def cost_of_an_idle_callback() -> None:
+    """The share of a run's time that is spent on calling a user's `on_step` that does nothing."""
+
+    class Idle(Callback):
+        def on_step(self, run):
+            pass
+
+    def timed(callbacks, run):
+        start = time.perf_counter()
+        on_step(callbacks, run)
+        seconds.append(time.perf_counter() - start)
+
+    on_step, seconds = UsersCallbacks.on_step, []
+    with tempfile.TemporaryDirectory() as out, mock.patch.object(UsersCallbacks, "on_step", timed):
+        result = train(callbacks=[Idle()], eval_episodes=0, out=out, quiet=True)
+    print(
+        f"A callback that does nothing takes {sum(seconds) / result.summary['train_seconds']:.1%}"
+    )
+
+
 if __name__ == "__main__":
     print(machine.describe("torch", "numba"))
     print("| Fast path | Work | Update, ms | Without it | Gain |\n|---|---|---|---|---|")
     for case in CASES:
         gain(*case)
+    gain_for_an_own_rule()
+    cost_of_an_idle_callback()
     for name in ("cartpole", "sb3-cartpole", "cleanrl-cartpole"):
         cost_of_callbacks(name)

@@ -298,11 +298,14 @@ CONTINUOUS = {
 }
 TASKS = DISCRETE | CONTINUOUS
 FIRST_TEST_SEED = 10**9
+_spare_envs = {}
 
 
 def play(make, act, episodes, first_seed=FIRST_TEST_SEED):
     """Return the mean return of `act`, which takes lists of observations and of infos."""
-    envs = [make() for _ in range(episodes)]
+    envs = _spare_envs.setdefault(make, [])
+    envs += [make() for _ in range(episodes - len(envs))]
+    envs = envs[:episodes]
     playing = {env: env.reset(seed=first_seed + i) for i, env in enumerate(envs)}
     total = 0.0
     while playing:

@@ -54,7 +54,9 @@ def upgraded(stored: Mapping[str, Any]) -> dict[str, Any]:
     is_binding = values.pop("eval_always_cut", not is_earlier)
     if not is_binding and values.get("eval_max_steps") in (10_000, 27_000):
         values["eval_max_steps"] = 0
-    return (BEFORE_THEY_EXISTED if is_earlier else {}) | values
+    if is_earlier:  # Each run's own seed chose its test episodes.
+        return BEFORE_THEY_EXISTED | {"test_seed": values.get("seed", 0)} | values
+    return values
 
 
 def checked_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -115,7 +117,10 @@ def anchored(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     changed = dict(values)
     for key in values.keys() & settings_that("names"):
         anchor = _anchored_code if FIELDS[key].metadata["names"] == "code" else _anchored_file
-        changed[key] = anchor(values[key], folder)
+        if key == "baselines":
+            changed[key] = {label: anchor(name, folder) for label, name in values[key].items()}
+        else:
+            changed[key] = anchor(values[key], folder)
     return changed
 
 

@@ -10,9 +10,8 @@ import re
 from pathlib import PurePosixPath, PureWindowsPath
 from typing import Any
 
-from .schema import FIELDS
+from .schema import FIELDS, NAMELESS
 
-NAMELESS = "<python>"  # In a config, it starts the name of an object that cannot be imported.
 DIGEST = re.compile(r"#[0-9a-f]{8}")
 QUOTED = re.compile(r"""(['"])((?:\\.|(?!\1).)*)\1""")
 FOLDERS = re.compile(r"""(?<![\w.:/-])(?:[A-Za-z]:[\\/]|/)(?:[^\\/'"(),:;\n]+[\\/]+)+""")
@@ -31,6 +30,8 @@ HARMLESS_WRAPPERS = frozenset(
 def redacted(key: str, value: Any) -> Any:
     """Return a setting's value as a shared file may hold it."""
     field = FIELDS.get(key)
+    if key == "baselines":
+        return {label: _name(name) for label, name in value.items()}
     if field and field.metadata["names"]:
         return _name(value)
     return _arguments(value) if field and field.type is dict else value

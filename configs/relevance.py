@@ -24,6 +24,7 @@ TUNING = {
     "reset_every": "reset_until reset_keep",
     "actors": "actor_epsilon piece_steps ray_address",
     "stop_early": "stop_return",
+    "eval_episodes": "test_env test_env_kwargs test_seed baselines",
     "validate_every": "validation_starts validate_above validation_episodes validation_steps",
 }
 # A setting, the values of it that make others idle, and those others.

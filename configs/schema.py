@@ -2,15 +2,17 @@
 summed over all envs."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any, Literal
 
 from .values import LARGEST, ConfigError, Settings, incidental, setting
 
 TINY = 1e-30
+NAMELESS = "<python>"  # In a config, it starts the name of an object that cannot be imported.
 AUTOMATIC = (
     "steps", "learning_starts", "epsilon_steps", "epsilon_end", "learning_rate_steps",
-    "validate_every", "gamma", "n_step",
+    "validate_every", "gamma", "n_step", "target_every", "epsilon_hold", "score", "convolutions",
+    "epsilon_delay",
 )  # fmt: skip
 # What an offline run has in place of the settings that are about acting.
 NEVER_ACTING = {
@@ -154,7 +156,7 @@ class ScheduleConfig(Settings):
     )
     epsilon_delay: int = setting(0, "steps before epsilon starts to fall")
     epsilon_hold: int = setting(
-        1, "hold a random action for up to this many steps, n of them with odds 1/n²", 1, 10_000
+        1, "every other env holds a random action for up to this many steps", 1, 10_000
     )
     learning_rate_end: float = setting(0.0, "the learning rate at the end of its linear schedule")
     learning_rate_steps: int = setting(0, "the step at which it gets there; 0 keeps it fixed")
@@ -179,7 +181,7 @@ class AgentConfig(Settings):
         17, "even levels for each continuous part of an action, with both ends", 2, 1024
     )
     max_joint_actions: int = setting(
-        32, "above this many combinations, each part of an action gets a head of its own", 1, 2**16
+        256, "above this many combinations, each part of an action gets a head of its own", 1, 2**16
     )
     ensemble: int = setting(0, "explore with this many value functions with random priors", 0, 256)
     double: bool = setting(False, "choose the next action with the online network")
@@ -278,8 +280,16 @@ class EvalConfig(Settings):
     eval_episodes: int = incidental(100, "fresh episodes in the final evaluation")
     eval_epsilon: float = setting(0.0, "chance of a random action in evaluation", 0, 1)
     eval_noise: bool = setting(False, "leave noisy layers on in evaluation")
-    eval_env: str = setting("", "validate and score on this env instead", names="code")
-    eval_env_kwargs: dict = setting({}, "keyword arguments of the env that is scored")
+    eval_env: str = setting("", "validate, and by default score, on this env instead", names="code")
+    eval_env_kwargs: dict = setting({}, "keyword arguments of that env")
+    test_env: str = setting(
+        "", "take the final score on this env, which picks nothing", may_change=True, names="code"
+    )
+    test_env_kwargs: dict = setting({}, "keyword arguments of that env", may_change=True)
+    test_seed: int = incidental(0, "chooses the test episodes, which are the same in every run")
+    baselines: dict = incidental(
+        {}, 'rules to score beside the agent, as {mine = "file.py:function"}', names="code"
+    )
     eval_max_steps: int = setting(
         0, "cut evaluation episodes here; 0 cuts only those that seem never to end"
     )
@@ -361,6 +371,8 @@ class Config(EvalConfig, AgentConfig, ScheduleConfig, MemoryConfig, EnvConfig, R
             raise ConfigError(f"a run cannot work out {name!r}, but only {', '.join(AUTOMATIC)}")
         _require_names("each of wrappers", self.wrappers)
         _require_names("each of callbacks", self.callbacks)
+        if not all(isinstance(name, str) for name in self.baselines.values()):
+            raise ConfigError(f'each of baselines must be "file.py:function", not {self.baselines}')
         _require_names("rule", [self.rule])
         _require_names("explorer", [self.explorer])
 
@@ -372,13 +384,28 @@ class Config(EvalConfig, AgentConfig, ScheduleConfig, MemoryConfig, EnvConfig, R
                 raise ConfigError(f"an offline run never acts, so leave {key} at {value!r}")
         if self.score == "training":
             raise ConfigError("an offline run has no training return: set score to 'last'")
-        if not self.has_an_env and (self.validate_every or self.eval_episodes or self.hindsight):
+        is_scored = self.eval_episodes and not self.test_env
+        if not self.has_an_env and (self.validate_every or is_scored or self.hindsight):
             raise ConfigError("validation, evaluation and hindsight need an env: give one as env")
 
     @property
     def has_an_env(self) -> bool:
         """Only an offline run can do without one."""
         return bool(self.env or self.eval_env)
+
+    def for_validation(self) -> "Config":
+        """Return the config with the env that validates in place of the one that trains."""
+        return self.with_env(self.eval_env, self.eval_env_kwargs)
+
+    def for_test(self) -> "Config":
+        """Return the config with the env that gives the final score."""
+        return self.for_validation().with_env(self.test_env, self.test_env_kwargs)
+
+    def with_env(self, env: str, kwargs: dict) -> "Config":
+        """Return the config with another env. The same env keeps its keyword arguments."""
+        is_same_env = not env or env == self.env != NAMELESS
+        inherited = self.env_kwargs if is_same_env else {}
+        return replace(self, env=env or self.env, env_kwargs=inherited | kwargs)
 
     @property
     def demonstrations_in_a_batch(self) -> int:
@@ -398,6 +425,7 @@ def _require_names(what: str, entries: Iterable[Any]) -> None:
 FIELDS = {field.name: field for field in fields(Config)}
 
 
-def settings_that(trait: str) -> list[str]:
-    """The names of the settings with a trait of `setting`, such as "may_change"."""
-    return [name for name, field in FIELDS.items() if field.metadata[trait]]
+def settings_that(trait: str, kind: str = "") -> list[str]:
+    """Return the settings that have a trait of `setting`, such as "may_change", or one `kind`."""
+    traits = {name: field.metadata[trait] for name, field in FIELDS.items()}
+    return [name for name, own in traits.items() if (own == kind if kind else own)]

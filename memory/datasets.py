@@ -195,6 +195,12 @@ def spaces_of(dataset: Source) -> tuple[gym.Space, gym.Space]:
     return dataset.observation_space, dataset.action_space
 
 
+def info_keys_of(dataset: Source) -> list[str]:
+    """Return the entries of `info` that a dataset's first episode has."""
+    first = next(iter(_open(dataset).iterate_episodes()), None)
+    return list(first.infos or ()) if first is not None else []
+
+
 def steps_in(dataset: Source) -> int:
     """Return a dataset's number of transitions."""
     return int(_open(dataset).total_steps)
@@ -266,6 +272,11 @@ def episodes(memory: ReplayMemory, chunk: int) -> Iterator[Iterator[Batch]]:
 
     Do not add to the memory meanwhile.
     """
+    return (parts for _, parts in sized_episodes(memory, chunk))
+
+
+def sized_episodes(memory: ReplayMemory, chunk: int) -> Iterator[tuple[int, Iterator[Batch]]]:
+    """Yield what `episodes` does, each with its number of steps."""
     rows = memory.rows
     store = memory.store
     if store is None:
@@ -277,4 +288,4 @@ def episodes(memory: ReplayMemory, chunk: int) -> Iterator[Iterator[Batch]]:
         while (key := int(rows.table["next"][run[-1]])) != NONE and rows.holds(key):
             run.append(key % rows.capacity)
         parts = np.split(np.array(run), range(chunk, len(run), chunk))
-        yield (store.read(part, np.ones(len(part), np.float32), 1, memory.gamma) for part in parts)
+        yield len(run), (store.read(p, np.ones(len(p), np.float32), 1, memory.gamma) for p in parts)

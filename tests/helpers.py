@@ -24,6 +24,7 @@ QUICK = {
     "steps": 400, "num_envs": 2, "learning_starts": 50, "batch_size": 8, "hidden": [16],
     "log_every": 100, "validate_every": 200, "validation_episodes": 2, "eval_episodes": 2,
     "held_out_states": 8, "eval_max_steps": 40, "target_every": 50, "epsilon_steps": 200,
+    "learning_rate_steps": 0, "n_step": 2, "gamma": 0.99, "updates_per_burst": 1,
 }  # fmt: skip
 EVERYTHING = {
     "double": True, "dueling": True, "noisy": True, "layer_norm": True, "prioritized": True,

@@ -61,7 +61,7 @@ class Rules(TorchFunctionMode):
         args, kwargs = tree_map(lambda v: "cpu" if is_device(v) else v, (args, kwargs))
         result = args[0] if name == "cuda" else function(*args, **kwargs)
         wants_card = device.startswith("cuda")
-        if is_on_card(result) != wants_card:
+        if result is not None and is_on_card(result) != wants_card:
             result = result.clone()
         return onto_card(result) if wants_card else result
 

@@ -8,10 +8,9 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-import torch
 from envs import Bandit
 from gymnasium.spaces import Discrete
-from helpers import QUICK, ROOT, weights
+from helpers import QUICK, ROOT
 
 from relive.memory import ReplayMemory
 from relive.training import train
@@ -100,17 +99,3 @@ def test_mlflow_gets_the_metrics_of_a_run_and_of_its_resume(monkeypatch):
         train(**QUICK | {"steps": steps}, out="run", resume=True, callbacks=[callback := track()])
     history = mlflow.MlflowClient().get_metric_history(callback.run_id, "epsilon")
     assert sorted(point.step for point in history) == [100, 200, 300, 400]
-
-
-def test_self_play_beats_a_random_player(monkeypatch):
-    example = run("self_play.py")
-    opponents = []
-    on_step = example["RefreshOpponent"].on_step
-    monkeypatch.setattr(
-        example["RefreshOpponent"],
-        "on_step",
-        lambda *a: (opponents.append(a[0].opponent), on_step(*a)),
-    )
-    result = example["self_play"](steps=10_000)
-    assert result.summary["score"] > 0.5
-    assert torch.equal(weights(opponents[-1]), weights(result.agent))

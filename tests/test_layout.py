@@ -9,7 +9,7 @@ import pytest
 from helpers import PACKAGES, ROOT
 
 RELEASED = {
-    "agents": "DQN Explorer Rule",
+    "agents": "DQN Explorer Policy Rule",
     "configs": "AgentConfig Config ConfigError load",
     "memory": "Batch Hindsight MemoryFileError Prioritized ReplayMemory Sequences",
     "memory.datasets": "load_minari save_minari",

@@ -6,11 +6,13 @@ import importlib
 import re
 import runpy
 import shlex
+import subprocess
 import sys
 import textwrap
 from pathlib import Path
 
 import nbformat
+import numpy as np
 import pytest
 from helpers import PACKAGES, ROOT, metrics, relive, summary
 from nbclient import NotebookClient
@@ -54,6 +56,7 @@ def shortened(monkeypatch, teams):
         def config_for(*arguments):
             config = settle(*arguments)
             less = {name: min(getattr(config, name) or most, most) for name, most in SHORT.items()}
+            less["automatic"] = ()
             less["actors"] = min(config.actors, SHORT["actors"])
             less["eval_episodes"] = min(config.eval_episodes, 1)
             less["learning_starts"] = min(config.learning_starts, SHORT["learning_starts"])
@@ -108,7 +111,11 @@ def run_page(page):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
     "page",
-    [p for p in PAGES if blocks_of(p) and p.stem not in ("tutorial", "memory", "extending")],
+    [
+        p
+        for p in PAGES
+        if blocks_of(p) and p.stem not in ("tutorial", "memory", "extending", "deciding")
+    ],
     ids=lambda page: page.stem,
 )
 def test_a_page_runs(page, in_a_clone, shortened):
@@ -116,6 +123,28 @@ def test_a_page_runs(page, in_a_clone, shortened):
         pytest.importorskip("Box2D")
         pytest.importorskip("minatar")
     run_page(page)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_guide_goes_from_a_run_to_a_service_and_back(
+    in_a_clone, workers_in_this_process, capsys
+):
+    page = (DOCS / "deciding.md").read_text("utf-8").replace("python service.py", "")
+    page = page.replace("steps = 20_000", "steps = 4_000\neval_episodes = 10\nhidden = [32]")
+    page = page.replace("--steps 2000", "--steps 20")
+    before, after = page.split("## Learn from the service's log")
+    Path("page.md").write_text(before, "utf-8")
+    run_page(Path("page.md"))
+    alone = "import sys; sys.modules.update(torch=None, relive=None); import service"
+    subprocess.run([sys.executable, "-c", alone], check=True)
+    Path("page.md").write_text(after, "utf-8")
+    run_page(Path("page.md"))
+    first = summary("runs/battery")
+    assert first["score"] > first["baselines"]["buy low"] > 0
+    assert "gamma=0.99 is better than runs/gammas gamma=0.5" in capsys.readouterr().out
+    rewards = np.loadtxt("log.csv", delimiter=",", skiprows=1, usecols=5)
+    assert rewards.sum() / 50 == pytest.approx(first["score"], rel=0.25)
+    assert summary("runs/tuned")["held_out_loss"] and Path("runs/battery/explain.html").exists()
 
 
 @pytest.mark.filterwarnings("ignore")

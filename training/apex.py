@@ -133,7 +133,9 @@ class Team:
         self._ray = ray
         _warn_if_too_few_cpus(ray, config.actors)
         try:
-            objects = dataclasses.replace(objects, eval_env=None, callbacks=None)
+            objects = dataclasses.replace(
+                objects, eval_env=None, test_env=None, baselines=None, callbacks=None
+            )
             # The id may have been registered in the user's script, which no actor runs.
             code = ray.cloudpickle.dumps((objects, registered(config.env)))
         except Exception as error:

@@ -5,15 +5,22 @@ import math
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 
 from ..agents.actions import MOST_OUTPUTS, Actions
-from ..configs import Config
-from ..memory.nest import leaves
+from ..agents.networks.encoders import has_picture, leaf_spaces
+from ..agents.networks.images import image_axes
+from ..configs import Config, ConfigError
+from ..memory import Batch, ReplayMemory
+from ..memory.nest import leaves, map_leaves
 from .envs.player import Player
 
 STEPS_FOR_A_PART = 200_000
-MOST_STEPS = 1_000_000
-SHORTEST_HORIZON, DENSE_HORIZON, LONGEST_HORIZON = 100, 100, 1_000  # Steps.
+MOST_STEPS = 800_000
+STEPS_FOR_A_GAME = 3_500  # Times the square of its length.
+MOST_STEPS_FOR_A_GAME = 1_200_000
+USUAL_HORIZON, LONGEST_HORIZON = 100, 1_000  # Steps.
+ROWS_LOOKED_AT = 1_000
 STEPS_OF_HORIZON_IN_A_RETURN = 50
 SPARSE = 0.05  # Rewards are sparse if no more than this share differs from the commonest.
 
@@ -23,12 +30,20 @@ def choose(config: Config, **values: Any) -> Config:
     return dataclasses.replace(config, **{k: v for k, v in values.items() if k in config.automatic})
 
 
+def as_saved(config: Config, saved: dict[str, Any]) -> Config:
+    """Undo what a killed run went on to choose after its checkpoint."""
+    later = ("gamma", "n_step", "epsilon_steps", "epsilon_delay")
+    return choose(config, **{key: saved[key] for key in later if key in saved})
+
+
 def for_the_env(config: Config, player: Player) -> Config:
     """Choose the run's length from the actions, and its schedules from its length."""
     if _has_joint_masks(config, player):
         config = dataclasses.replace(config, max_joint_actions=MOST_OUTPUTS)
     parts = len(Actions(player.env.single_action_space, config).head_sizes)
     config = choose(config, steps=min(MOST_STEPS, STEPS_FOR_A_PART * parts))
+    if game := player.game:
+        config = _for_a_game(config, game)
     steps = config.steps
     config = choose(
         config,
@@ -38,8 +53,29 @@ def for_the_env(config: Config, player: Player) -> Config:
         validate_every=max(1_000, steps // 10),
     )
     if config.ensemble:  # Its members explore, and each must learn the value of its own policy.
-        return choose(config, n_step=1, epsilon_end=0.0)
+        return choose(config, n_step=1, epsilon_end=0.0, target_every=100)
     return config
+
+
+def _for_a_game(config: Config, game: Any) -> Config:
+    for key in ("recurrent", "hindsight", "preload", "actors", "overlap"):
+        if getattr(config, key):
+            raise ConfigError(f"{key} does not work in a game for several players. Leave it out.")
+    if game.is_team:
+        return choose(config, steps=min(MOST_STEPS, STEPS_FOR_A_PART * len(game.players)))
+    steps = min(MOST_STEPS_FOR_A_GAME, round(STEPS_FOR_A_GAME * game.typical_length**2, -4))
+    boards = [leaf.shape for leaf in leaves(leaf_spaces(game.observation_space))]
+    has_board = any(map(image_axes, boards)) and not has_picture(game.observation_space)
+    # Many random moves keep every opening in the memory. Random play is soon beaten every time,
+    # so it cannot pick the best agent.
+    return choose(
+        config,
+        steps=max(STEPS_FOR_A_PART, int(steps)),
+        epsilon_end=0.2,
+        epsilon_hold=1,
+        score="best" if config.stop_early else "last",
+        convolutions=((64, 4, 1),) if has_board else (),
+    )
 
 
 def _has_joint_masks(config: Config, player: Player) -> bool:
@@ -55,17 +91,53 @@ def _has_joint_masks(config: Config, player: Player) -> bool:
     return sum(map(np.size, masks)) == actions.count
 
 
-def after_the_warm_up(config: Config, player: Player, rewards: np.ndarray, longest: int) -> Config:
-    """Choose how far to look ahead. `longest` is the longest episode that has ended, or 0.
+def after_the_warm_up(config: Config, player: Player, memory: ReplayMemory, longest: int) -> Config:
+    """Choose how far to look ahead and to explore. `longest` is the longest episode so far.
 
     Where most steps pay alike, the reward that matters may lie a whole episode away. Where rewards
     are dense, looking that far only adds noise.
     """
-    counts = np.unique(rewards, return_counts=True)[1]
-    is_sparse = not len(rewards) or counts.max() >= (1 - SPARSE) * len(rewards)
+    if not len(memory):
+        return config
+    count = min(ROWS_LOOKED_AT, 1 + 2**24 // max(1, memory.observation_bytes))
+    rows = memory.transitions(-count, n_step=1)
+    rewards, counts = np.unique(rows.reward, return_counts=True)
+    is_sparse = counts.max() >= (1 - SPARSE) * len(rows)
+    is_free = is_sparse and rewards[counts.argmax()] == 0
+    if is_free and not (config.ensemble or player.game):
+        # With no cost to drive it on, only random play leads the agent to a reward.
+        config = choose(config, epsilon_steps=max(1, config.steps // 3))
     limit = 0 if player.is_atari else player.env.unwrapped.get_attr("time_limit")[0]
     has_seen_an_end = longest >= player.clock - min(player.began_at)
     length = limit or (longest if has_seen_an_end and longest else LONGEST_HORIZON)
-    horizon = max(SHORTEST_HORIZON, min(length, LONGEST_HORIZON if is_sparse else DENSE_HORIZON))
-    n_step = min(10, 1 + horizon // STEPS_OF_HORIZON_IN_A_RETURN)
-    return choose(config, gamma=round(1 - 1 / horizon, 4), n_step=1 if config.ensemble else n_step)
+    horizon = max(USUAL_HORIZON, min(length, LONGEST_HORIZON)) if is_sparse else USUAL_HORIZON
+    if is_free:  # Only the discount makes it hurry, and tells a wasted step from a good one.
+        horizon = max(USUAL_HORIZON // 2, min(length // 5, LONGEST_HORIZON))
+    most = min(10, 1 + horizon // STEPS_OF_HORIZON_IN_A_RETURN)
+    # An n-step return holds later random actions too. That pays only if one step changes little.
+    n_step = min(most, max(1, round(0.5 / max(1e-9, _change_in_a_step(rows, player)))))
+    is_one_step = config.ensemble or (player.game and not player.game.is_team)
+    return choose(config, gamma=round(1 - 1 / horizon, 4), n_step=1 if is_one_step else n_step)
+
+
+def until_a_reward(config: Config, memory: ReplayMemory, step: int) -> Config:
+    """Put epsilon's fall off, for as long as the run has seen no reward at all."""
+    has_seen_one = memory.rows.table["reward"][memory.rows.all_slots()].any()
+    return config if has_seen_one or config.ensemble else choose(config, epsilon_delay=step)
+
+
+def _change_in_a_step(rows: Batch, player: Player) -> float:
+    """Return how much features change in a step, as a share of how much any two rows differ."""
+
+    def shares(space: Any, now: np.ndarray, following: np.ndarray) -> np.ndarray:
+        now, following = (x.reshape(len(x), -1).astype(float) for x in (now, following))
+        others = np.random.default_rng(0).permutation(now)
+        if isinstance(space, spaces.Box):
+            near, far = (((now - x) ** 2).mean(axis=0) for x in (following, others))
+        else:
+            near, far = ((now != x).mean(axis=0) for x in (following, others))
+        return near[far > 0] / far[far > 0]
+
+    parts = leaf_spaces(player.env.single_observation_space)
+    found = np.concatenate(leaves(map_leaves(shares, parts, rows.obs, rows.next_obs)))
+    return found.mean().item() if found.size else 1.0

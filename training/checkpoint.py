@@ -287,6 +287,10 @@ def unflatten(value: Any, tensors: dict[str, Tensor]) -> Any:
 def size_of(source: str) -> int:
     """Return the number of transitions in a source, or 0 if it cannot be read."""
     with suppress(*MALFORMED, OSError), ExitStack() as opened:
+        if files.is_table(source):
+            from . import tables  # pyarrow is slow to import.
+
+            return len(tables.read(source))
         path = file_of(source)
         if path is None:
             return steps_in(source)

@@ -124,15 +124,16 @@ def _check(arguments: argparse.Namespace) -> int:
     return 0 if is_sound else 1
 
 
+ENVS = ("env", "eval_env", "test_env")
 # The setting behind each flag.
 SETTINGS = {
-    "env": "eval_env",
-    "env_kwargs": "eval_env_kwargs",
+    "env": "test_env",
+    "env_kwargs": "test_env_kwargs",
     "episodes": "eval_episodes",
     "epsilon": "eval_epsilon",
     "max_steps": "eval_max_steps",
     "log_info": "log_info",
-    "seed": "seed",
+    "seed": "test_seed",
     "device": "device",
 }
 
@@ -146,7 +147,9 @@ def _eval_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--epsilon", metavar="X", help=as_in_run)
     parser.add_argument("--max-steps", metavar="N", help="cut episodes at this length")
     parser.add_argument("--log-info", metavar="LIST", help="keys of info to report")
-    parser.add_argument("--seed", metavar="N", help="by default the run's own")
+    parser.add_argument(
+        "--seed", metavar="N", help="chooses the episodes; by default the run's test_seed"
+    )
     parser.add_argument("--device", default="auto")
     flags.add_trust(parser)
     parser.add_argument(
@@ -158,12 +161,11 @@ def _eval(arguments: argparse.Namespace) -> None:
     """Score a saved agent, and record it playing."""
     from . import evaluation, files, models
     from .evaluation import count_cuts, info_means
-    from .schedules import EVALUATION, generator
     from .system import torch_settings
 
     given = {key: getattr(arguments, flag) for flag, key in SETTINGS.items()}
     settings = {key: flags.parse(key, text) for key, text in given.items() if text is not None}
-    code = ["wrappers", *(() if "eval_env" in settings else ("env", "eval_env"))]
+    code = ["wrappers", *(() if "test_env" in settings else ENVS)]
     agent = models.load_agent(arguments.run, settings["device"], arguments.trust, code)
     evaluator = _evaluator(arguments.run, agent, settings)
     config = evaluator.factory.config
@@ -173,10 +175,12 @@ def _eval(arguments: argparse.Namespace) -> None:
         if arguments.video:
             total = evaluation.record_video(agent, evaluator.factory, arguments.video)
             print(f"Wrote {arguments.video}, an episode with return {total:.6g}")
-        episodes = evaluator.score(agent, generator(config, EVALUATION), config.eval_episodes)
+        episodes = evaluator.score(agent, evaluator.test_seeds(config.eval_episodes))
     if returns := [episode.total_reward for episode in episodes]:
         print(
-            f"{config.env}: mean {statistics.fmean(returns):.6g} over {len(returns)} episodes, "
+            f"{config.env}{f' with {config.env_kwargs}' * bool(config.env_kwargs)}: "
+            f"mean {statistics.fmean(returns):.6g} over {len(returns)} "
+            f"{'identical ' * evaluator.is_fixed}episodes, "
             f"from {min(returns):.6g} to {max(returns):.6g} (epsilon {config.eval_epsilon:g})"
         )
         for line in files.score_details(
@@ -185,32 +189,92 @@ def _eval(arguments: argparse.Namespace) -> None:
             print(line)
 
 
-def _evaluator(source: Path, agent: Any, settings: dict[str, Any]) -> Any:
+def _evaluator(source: Path, agent: Any, settings: dict[str, Any], render: bool = False) -> Any:
     """With the settings of the agent's run or, for a model file alone, with those that it holds."""
     from ..configs.privacy import NAMELESS
     from . import files, models
     from .envs.factory import EnvFactory
-    from .evaluation import Evaluator, evaluator_for, scored_config
+    from .evaluation import Evaluator, evaluator_for
 
     path = models.folder_of(source)
     if path is None:
-        if "eval_env" not in settings:
+        if "test_env" not in settings:
             raise RunError(
                 f"{source} is not one of the model*.safetensors files in a run's folder, so its "
                 "env is unknown. Name the env to play with --env."
             )
-        env = settings.pop("eval_env")
-        return evaluator_for(
-            agent, env, {"env_kwargs": settings.pop("eval_env_kwargs", {})} | settings
-        )
-    if "eval_env" in settings:
-        settings = {"eval_env_kwargs": {}} | settings
-    if not (files.read_config(path).has_an_env or "eval_env" in settings):
+        names = {"test_env_kwargs": "env_kwargs"}
+        env = settings.pop("test_env")
+        return evaluator_for(agent, env, {names.get(k, k): v for k, v in settings.items()})
+    own = files.read_config(path).for_test()
+    kwargs = {} if "test_env" in settings else files.read_config(path).test_env_kwargs
+    settings["test_env_kwargs"] = kwargs | settings.get("test_env_kwargs", {})
+    config = files.read_config(path, **settings).for_test()
+    if not config.env:
         raise RunError("this run learned offline, without an env. Name one with --env.")
-    config = scored_config(files.read_config(path, **settings))
     if config.env == NAMELESS:
         raise RunError("this run's env came from Python. Name it with --env file.py:callable.")
-    return Evaluator(EnvFactory(config))
+    if own.env_kwargs and not config.env_kwargs:
+        print(
+            f"The run's env had {own.env_kwargs}. This one has none, unless you give --env-kwargs."
+        )
+    return Evaluator(EnvFactory(config, render=render))
+
+
+def _explain_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", metavar="DIR", type=Path, help="a run's folder")
+    parser.add_argument("--env", metavar="ENV", help="the run's env, if it came from Python")
+    parser.add_argument("--log-info", metavar="LIST", help="keys of info to show for each step")
+    flags.add_trust(parser)
+
+
+def _explain(arguments: argparse.Namespace) -> None:
+    """Write a page that shows the worst, a typical and the best test episode, step by step."""
+    from . import explaining, files, models
+    from .system import torch_settings
+
+    files.read_config(arguments.run)
+    code = ["wrappers", *(() if arguments.env else ENVS)]
+    agent = models.load_agent(arguments.run, "cpu", arguments.trust, code)
+    given = {"test_env": arguments.env, "log_info": arguments.log_info}
+    settings = {key: flags.parse(key, text) for key, text in given.items() if text is not None}
+    if arguments.env:
+        settings["test_env_kwargs"] = files.read_config(arguments.run).for_test().env_kwargs
+    evaluator = _evaluator(arguments.run, agent, settings | {"async_envs": False}, render=True)
+    with torch_settings(1, 0):
+        page, steps = explaining.explain(agent, evaluator, arguments.run, evaluator.config.log_info)
+    print(f"Wrote {page}, and its steps as {steps}")
+
+
+def _play_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", metavar="DIR", type=Path, help="a run's folder")
+    parser.add_argument("--seat", metavar="N", type=int, default=0, help="yours; 0 moves first")
+    parser.add_argument("--env", metavar="ENV", help="the run's game, if it came from Python")
+    flags.add_trust(parser)
+
+
+def _play(arguments: argparse.Namespace) -> None:
+    """Play a turn-based game against an agent."""
+    from . import matches, models
+
+    agent = models.load_agent(arguments.run, "cpu", arguments.trust, () if arguments.env else ENVS)
+    if "players" not in agent.env_setup:
+        raise RunError(f"{arguments.run} is no run of a game. `relive explain` shows it playing.")
+    settings = {"test_env": arguments.env} if arguments.env else {}
+    with _evaluator(arguments.run, agent, settings).factory.make() as env:
+        matches.play_in_the_terminal(env.unwrapped, agent, arguments.seat)
+
+
+def _compare_arguments(parser: argparse.ArgumentParser) -> None:
+    about = "a run, or a folder of runs, whose seeds are grouped by their settings"
+    parser.add_argument("runs", metavar="DIR", nargs="+", type=Path, help=about)
+
+
+def _compare(arguments: argparse.Namespace) -> None:
+    """Say whether runs, settings or baselines really differ, on their common test episodes."""
+    from .studies.comparing import compare
+
+    print(compare(arguments.runs))
 
 
 def _export_arguments(parser: argparse.ArgumentParser) -> None:
@@ -220,20 +284,21 @@ def _export_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _export(arguments: argparse.Namespace) -> None:
-    """Write an agent as a file that gives its Q-values without Relive."""
-    from ..agents.export import SETUP
+    """Write an agent as a file that acts without Relive."""
+    from ..agents.export import describe_onnx
     from . import models
 
     agent = models.load_agent(arguments.run, "cpu", arguments.trust)
     agent.export(arguments.out)
-    print(f"Wrote {arguments.out}. It takes a batch of observations and gives their Q-values.")
-    if agent.config.recurrent:
-        print(
-            f"It also takes a state of {agent.config.recurrent_units} floats for each, which is "
-            "zeros at an episode's start, and gives the next state."
-        )
-    if agent.env_setup.get("settings", {}).get("wrappers") or agent.env_setup.get("statistics"):
-        print(f"Give it observations as the run's wrappers did. Its metadata has them, as {SETUP}.")
+    print(f"Wrote {arguments.out}, and checked it against the agent.")
+    is_onnx = arguments.out.suffix.lower() == ".onnx"
+    units = agent.config.recurrent_units
+    state = f" and a state of {units} floats" * agent.config.recurrent
+    print(
+        describe_onnx(agent)
+        if is_onnx
+        else f"It takes observations{state}, and gives Q-values{state}."
+    )
 
 
 def _plot_arguments(parser: argparse.ArgumentParser) -> None:
@@ -337,6 +402,9 @@ COMMANDS = {
     "presets": (_presets, _presets_arguments),
     "check": (_check, _check_arguments),
     "eval": (_eval, _eval_arguments),
+    "compare": (_compare, _compare_arguments),
+    "explain": (_explain, _explain_arguments),
+    "play": (_play, _play_arguments),
     "export": (_export, _export_arguments),
     "plot": (_plot, _plot_arguments),
     "sweep": (_sweep, _sweep_arguments),

@@ -101,10 +101,12 @@ Metrics = list[dict[str, Any]]
 DIVERGED = 5  # Times the largest return. Plain DQN overrates by less than this and recovers.
 FEWEST_STATES = 8  # In which the agent must choose alike, before that means anything.
 FEWEST_EPISODES = 5  # From which the noise of a mean can be judged.
+FEWEST_VALIDATIONS = 6
+WORTH_GOING_ON = 0.05  # Of all that the agent has gained over random play.
 STILL_TO_FALL = 0.05  # Of epsilon's whole fall. An exponential decay never quite ends.
 
 
-def diagnose(run: Run, metrics: Metrics, summary: dict[str, Any]) -> list[str]:
+def diagnose(run: Run, metrics: Metrics, summary: dict[str, Any], how_to_resume: str) -> list[str]:
     """The sentences that are true of this run, with causes before their effects."""
     # A run that never stopped exploring is told to explore for less long, so not also for longer.
     too_short = _epsilon_still_falling(run)
@@ -114,6 +116,8 @@ def diagnose(run: Run, metrics: Metrics, summary: dict[str, Any]) -> list[str]:
         _one_action(run, "steps" if too_short else "epsilon_steps"),
         too_short,
         _no_better_than_random(summary),
+        *_lost_to_baselines(summary),
+        _still_improving(run, metrics, summary, how_to_resume),
     ]
     return [sentence for sentence in sentences if sentence]
 
@@ -136,8 +140,8 @@ def _no_reward(run: Run, metrics: Metrics, to_raise: str) -> str:
     if config.offline:
         return f"{finding}: give preload some data that has rewards, or try cloning."
     return (
-        f"{finding}: explore for longer with a larger {to_raise}, or try hindsight or "
-        "demonstration_share."
+        f"{finding}: {'' if config.ensemble else 'explore deeply with ensemble=10, '}raise "
+        f"{to_raise}, or try hindsight or demonstration_share."
     )
 
 
@@ -218,4 +222,34 @@ def _no_better_than_random(summary: dict[str, Any]) -> str:
         f"The agent is no better than random play{', within the noise' if lead > 0 else ''}, with "
         f"{statistics.fmean(ours):.4g} against {statistics.fmean(theirs):.4g}: raise steps, or try "
         "frame_stack or recurrent if one observation does not show enough."
+    )
+
+
+def _lost_to_baselines(summary: dict[str, Any]) -> list[str]:
+    return [
+        f"The agent loses to the baseline {name!r}, with {summary['eval_return_mean']:.4g} against "
+        f"{mean:.4g}: `relive compare` says whether that is noise, and `relive explain` shows why."
+        for name, mean in summary["baselines"].items()
+        if mean > summary["eval_return_mean"]
+    ]
+
+
+def _still_improving(run: Run, metrics: Metrics, summary: dict[str, Any], how: str) -> str:
+    """Compare the run's last third with its middle one, in validation or else in training."""
+    name = "validation_return"
+    if sum(name in line for line in metrics) < FEWEST_VALIDATIONS:
+        name = "episode_return"
+    returns = [line[name] for line in metrics if name in line]
+    third = len(returns) // 3
+    if third < 2 or run.stopped_by or (summary["opponents"] and name == "episode_return"):
+        return ""
+    middle, last = np.array(returns[-2 * third : -third]), np.array(returns[-third:])
+    gain, noise = last.mean() - middle.mean(), np.diff(last).std() * math.sqrt(1 / third)
+    start = statistics.fmean(summary["random_returns"] or returns[:third])
+    is_rising = last[third // 2 :].mean() > max(last[: third // 2].mean(), np.quantile(middle, 0.9))
+    if not is_rising or gain <= max(2 * noise, WORTH_GOING_ON * abs(last.mean() - start)):
+        return ""
+    return (
+        f"The agent was still improving as the run ended, from {middle.mean():.4g} to "
+        f"{last.mean():.4g} in its last third. {how}"
     )

@@ -3,14 +3,19 @@
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ..agents import DQN, model_file
 from ..configs import Config
-from ..configs.files import as_written, upgraded
-from ..configs.privacy import HARMLESS_WRAPPERS
-from . import files
+from ..configs.files import anchored, as_written, upgraded
+from ..configs.privacy import DIGEST, HARMLESS_WRAPPERS, NAMELESS, redacted
+from ..memory.datasets import texts_in
+from ..memory.nest import leaves
+from . import files, user_code
 from .envs.factory import ATARI_SETTINGS, EnvFactory
 from .errors import EnvError, RunError
 from .loop import Loop
+from .migrations import lacks_model
 
 SETTINGS = ("wrappers", "max_episode_steps", "eval_max_steps")
 
@@ -27,8 +32,8 @@ class OwnSetup(dict):
 
 def record(loop: Loop) -> None:
     """Bring the agent's `env_setup` up to date."""
-    if not (loop.config.env or loop.config.wrappers) and (logged := of_preloaded_run(loop.config)):
-        loop.agent.env_setup = logged  # With no env of its own, it suits the env of its data.
+    if not (loop.config.env or loop.config.wrappers) and (earlier := of_earlier_run(loop.config)):
+        loop.agent.env_setup = earlier  # With no env of its own, it suits the env of its data.
         return
     written = as_written(loop.config)
     names = (*SETTINGS, *ATARI_SETTINGS) if loop.player.is_atari else SETTINGS
@@ -37,6 +42,26 @@ def record(loop: Loop) -> None:
         statistics=loop.player.statistics.current(),
         has_masks=bool(loop.player.env.state_keys),
         longest_episode=loop.counters.longest_episode,
+    )
+    if kwargs := written["env_kwargs"]:
+        loop.agent.env_setup |= {"env": redacted("env", written["env"]), "env_kwargs": kwargs}
+    if loop.player.game:
+        loop.agent.env_setup["players"] = list(map(str, loop.player.game.players))
+    if not loop.player.is_atari:
+        env = loop.player.env
+        loop.agent.env_setup |= {
+            "epsilons": env.unwrapped.call("call_normalizers", "epsilons")[0],
+            "mask_size": sum(map(np.size, leaves(env.unwrapped.get_attr("all_legal")[0]))),
+            "frame_stack": loop.config.frame_stack,
+            "frame_space": model_file.space_to_json(env.env.single_observation_space),
+        }
+
+
+def of_earlier_run(config: Config) -> dict[str, Any]:
+    """Return the setup of the preloaded run, or else of the model that this one started from."""
+    has_model = config.init_from and not lacks_model(Path(config.init_from))
+    return of_preloaded_run(config) or (
+        model_file.read(config.init_from).env_setup if has_model else {}
     )
 
 
@@ -76,6 +101,20 @@ def settings_of(agent: DQN) -> dict[str, Any]:
     # An Atari game stacks its own frames. Any other env's stack follows from the shapes.
     depth = shape[0] if shape[1:] == (84, 84) else 1
     return {"frame_stack": depth, "mask_key": agent.config.mask_key} | settings
+
+
+def env_kwargs_for(agent: DQN, env: Any) -> dict[str, Any]:
+    """Return the keyword arguments that the agent trained with, if this is its own env."""
+    name = anchored({"env": env}, Path())["env"] if isinstance(env, str) else user_code.name_of(env)
+    kwargs = agent.env_setup.get("env_kwargs", {})
+    if redacted("env", name) != agent.env_setup.get("env") or not kwargs:
+        return {}
+    if name == NAMELESS or any(map(DIGEST.fullmatch, texts_in(kwargs))):
+        raise RunError(
+            f"the agent was trained with env_kwargs {kwargs}, which cannot be taken for granted "
+            "here. Give env_kwargs yourself, or env_kwargs={} for none."
+        )
+    return kwargs
 
 
 def factory_for(agent: DQN, config: Config, given: Any) -> EnvFactory:

@@ -2,11 +2,13 @@
 
 import copy
 import dataclasses
+import inspect
 import math
 import statistics
 import tempfile
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager
 from pathlib import Path
 from typing import Any
@@ -16,15 +18,17 @@ import numpy as np
 from gymnasium import Space, spaces
 from gymnasium.vector.utils import batch_space
 from PIL import Image
+from torch import nn
 
-from ..agents import DQN
+from ..agents import DQN, Policy
 from ..agents.explorers import EpsilonGreedy
+from ..agents.policy import unseated
 from ..configs import Config, ConfigError
 from ..configs.files import anchored, checked_settings
 from ..configs.privacy import NAMELESS
 from ..memory import ReplayMemory, checks
 from ..memory.atomic import replacing
-from ..memory.nest import Nest, leaves
+from ..memory.nest import Nest, leaves, map_leaves, take
 from ..wrappers.spaces import bounds, map_space
 from . import env_setup
 from .envs.factory import (
@@ -32,6 +36,7 @@ from .envs.factory import (
     EnvFactory,
     EnvFunction,
     capture_copies,
+    is_an_env,
     is_disturbed,
     make_atari,
     make_copies,
@@ -48,15 +53,10 @@ from .schedules import EVALUATION, generator
 
 # In an env with no time limit, evaluation cuts an episode at the larger of these.
 ENDLESS = 10_000  # Steps.
+SEATS = 12  # A multiple of the usual numbers of players.
+FEWEST_TO_PROBE = 10  # Episodes, for which it pays to find out whether they would all be alike.
+Actor = DQN | Callable[..., Any]
 FAR_BEYOND = 10  # Times the longest episode that has been seen to end.
-
-
-def scored_config(config: Config) -> Config:
-    """The config with the env that is validated and scored in place of the one that trains."""
-    env = config.eval_env or config.env
-    is_same_env = not config.eval_env or config.eval_env == config.env != NAMELESS
-    inherited = config.env_kwargs if is_same_env else {}
-    return dataclasses.replace(config, env=env, env_kwargs=inherited | config.eval_env_kwargs)
 
 
 class Evaluator:
@@ -73,72 +73,127 @@ class Evaluator:
         lender: Player | None = None,
         disturbed: Player | None = None,
     ) -> None:
-        self.factory = factory
-        self._config = factory.config
-        self._explorer = EpsilonGreedy(self._config.eval_epsilon, self._config.eval_noise)
+        self.factory = dataclasses.replace(factory, is_scored=True)
+        self.config = factory.config
+        self._explorer = EpsilonGreedy(self.config.eval_epsilon, self.config.eval_noise)
         self._lender = lender
         self._disturbed = disturbed
         self._longest_episode = 0  # As `score` has found it.
+        self._resets_at_random = False
+        self.is_fixed = False  # Whether the last episodes that were asked for were all one.
         self._are_copies_separate: bool | None = None
         self.while_playing: Callable[[int], None] = lambda finished: None
 
-    def score(self, agent: DQN, rng: np.random.Generator, episodes: int) -> list[Episode]:
-        """Play as `play` does. If a cut episode turns out to end later, play again with no cut."""
-        start = copy.deepcopy(rng)
-        played = self.play(agent, rng, episodes)
+    def test_seeds(self, episodes: int) -> list[int]:
+        """Return the seeds of the test episodes, which only `test_seed` decides."""
+        config = dataclasses.replace(self.config, seed=self.config.test_seed)
+        seeds = first_seeds(generator(config, EVALUATION), episodes)
+        # A seed's remainder picks the agent's seat in a game, and each seat is to come as often.
+        return [seed - seed % SEATS + number % SEATS for number, seed in enumerate(seeds)]
+
+    def score(self, actor: Actor, seeds: Sequence[int]) -> list[Episode]:
+        """Play an episode for each seed. If a cut one turns out to end later, cut later."""
+        rng = np.random.default_rng(seeds)
+        played = self.play(actor, copy.deepcopy(rng), len(seeds), seeds=seeds)
         cut = next((episode for episode in played if episode.was_cut), None)
-        if cut is None or self._config.eval_max_steps or self.factory.is_atari:
+        if cut is None or self.config.eval_max_steps or self.factory.is_atari:
             return played
         self._longest_episode = cut.length
-        with self.player(agent, rng, 1) as player:
-            player.reset({0: cut.seed})
-            while not (ended := self.step(agent, player)):
-                self.while_playing(len(played))
-        return played if ended[0].was_cut else self.play(agent, start, episodes)
+        if self._play(actor, copy.deepcopy(rng), 1, math.inf, [cut.seed])[0].was_cut:
+            return played
+        return self.play(actor, rng, len(seeds), seeds=seeds)
 
     def play(
-        self, agent: DQN, rng: np.random.Generator, episodes: float, steps: float = math.inf
+        self,
+        actor: Actor,
+        rng: np.random.Generator,
+        episodes: float,
+        steps: float = math.inf,
+        seeds: Sequence[int] = (),
     ) -> list[Episode]:
-        """Play `episodes` episodes, or those that start within `steps` steps.
+        """Play `episodes` episodes, or those that start within `steps` steps."""
+        only = self._only_episode(actor) if FEWEST_TO_PROBE <= episodes < math.inf else None
+        self.is_fixed = only is not None
+        if only:
+            return [only._replace(seed=seed) for seed in seeds or range(int(episodes))]
+        return self._play(actor, rng, episodes, steps, seeds) if episodes else []
 
-        Every episode that counts is played to its end. Taking the first ones to finish would favour
-        short episodes.
-        """
-        if not episodes:
-            return []
-        played: list[Episode] = []
-        with self.player(agent, rng, int(min(self._config.eval_envs, episodes))) as player:
-            counting = set(range(player.count))
+    def _play(
+        self, actor: Actor, rng: np.random.Generator, episodes: float, steps: float, seeds: Any
+    ) -> list[Episode]:
+        """Play each episode that starts to its end. The first to finish would be the shortest."""
+        played: dict[int, Episode] = {}
+        # A function may keep a state of its own, so it plays one episode at a time.
+        count = int(min(self.config.eval_envs, episodes)) if isinstance(actor, DQN) else 1
+        with self.player(actor, rng, count, seeds) as player:
+            policy = self.policy_of(actor, player)
+            numbers = {env: env for env in range(player.count)}  # Of the episode that each plays.
             started = player.count
-            while counting:
+            while numbers:
                 self.while_playing(len(played))
-                for episode in self.step(agent, player):
-                    if episode.env not in counting:
-                        continue
-                    played.append(episode)
-                    if started < episodes and player.clock * player.count < steps:
-                        started += 1
-                    else:
-                        counting.remove(episode.env)
-        return played
+                for episode in self.step(policy, player):
+                    if episode.env in numbers:
+                        played[numbers.pop(episode.env)] = episode
+                        if started < episodes and player.clock * player.count < steps:
+                            numbers[episode.env] = started
+                            started += 1
+        return [played[number] for number in sorted(played)]
 
-    def step(self, agent: DQN, player: Player) -> list[Episode]:
-        """One step of every copy, with the settings of evaluation."""
-        episodes = player.play(agent, self._explorer, rng=player.rng)
-        if player.is_atari and not 0 < self._config.eval_max_steps < self._longest_game():
+    def _only_episode(self, actor: Actor) -> Episode | None:
+        """Return the episode that every seed gives, if the env replays one fixed series."""
+        config = self.config
+        is_random = config.eval_epsilon or config.eval_noise or not isinstance(actor, DQN)
+        is_random = is_random or (isinstance(actor, DQN) and "players" in actor.env_setup)
+        if is_random or self._resets_at_random or self.factory.is_atari:
+            return None
+        episodes: list[Episode] = []
+        sums = [0, 0]
+        with self.player(actor, np.random.default_rng(0), 1) as player:
+            policy, copies = self.policy_of(actor, player), player.env.unwrapped
+            copies.set_attr("watches_draws", True)
+            player.start()
+            self._resets_at_random = copies.call("may_be_random")[0]
+            while len(episodes) < 2:
+                self.while_playing(0)
+                if copies.call("may_be_random")[0]:
+                    return None
+                for leaf in leaves(player.obs):
+                    sums[len(episodes)] = zlib.crc32(leaf.tobytes(), sums[len(episodes)])
+                episodes += self.step(policy, player)
+            is_same = sums[0] == sums[1] and episodes[0][:2] == episodes[1][:2]
+            return episodes[0] if is_same and not copies.call("may_be_random")[0] else None
+
+    def policy_of(self, actor: Actor, player: Player) -> Any:
+        """Return what plays for an agent or a function."""
+        if isinstance(actor, DQN):
+            return Policy(actor)
+        is_stacked = self._lender and self.config.frame_stack > 1
+        return FunctionPolicy(actor, self.config.mask_key, is_stacked, bool(player.game))
+
+    def step(self, policy: Any, player: Player) -> list[Episode]:
+        """Take one step in every copy, with the settings of evaluation."""
+        episodes = player.step(policy.act(player.obs, player.mask, self._explorer, player.rng))
+        if episodes:
+            policy.reset(np.isin(np.arange(player.count), [episode.env for episode in episodes]))
+        if player.is_atari and not 0 < self.config.eval_max_steps < self._longest_game():
             return [
                 episode._replace(was_cut=False) for episode in episodes
-            ]  # The game's own limit.
+            ]  # It is the game's limit.
         return episodes
 
     @contextmanager
-    def player(self, agent: DQN, rng: np.random.Generator, count: int) -> Iterator[Player]:
-        """A player of up to `count` copies, each at the start of an episode."""
-        with _restored(self._lender or self._disturbed), self._env(agent, rng, count) as env:
+    def player(
+        self, actor: Actor, rng: np.random.Generator, count: int, seeds: Sequence[int] = ()
+    ) -> Iterator[Player]:
+        """Yield a player of up to `count` copies, each at the start of an episode."""
+        agent = actor if isinstance(actor, DQN) else None
+        firsts = list(seeds[:count]) or first_seeds(rng, count)
+        with _restored(self._lender or self._disturbed), self._env(agent, firsts) as env:
             env.recording = False
-            player = Player(env, rng, self._config.mask_key)
+            player = Player(env, rng, self.config.mask_key, seeds)
             player.start()
-            if agent.env_setup.get("has_masks") and self._config.mask_key and player.mask is None:
+            has_masks = agent and agent.env_setup.get("has_masks") and self.config.mask_key
+            if has_masks and player.mask is None:
                 raise RunError(
                     "the agent was trained with action masks, and this env gives none, so it would "
                     "take illegal actions. Wrap the env as in training. If all its actions are "
@@ -146,21 +201,21 @@ class Evaluator:
                 )
             yield player
 
-    def _env(self, agent: DQN, rng: np.random.Generator, count: int) -> AbstractContextManager:
+    def _env(self, agent: DQN | None, seeds: list[int]) -> AbstractContextManager:
         if self._lender:
             return self._borrowed(agent, self._lender)
         return (
-            self._new_games(agent, count) if self.factory.is_atari else self._new(agent, rng, count)
+            self._new_games(agent, len(seeds)) if self.factory.is_atari else self._new(agent, seeds)
         )
 
     @contextmanager
-    def _new(self, agent: DQN, rng: np.random.Generator, count: int) -> Iterator[Any]:
-        with closing(self._copies(count)) as copies:
-            depth = stack_that_fits(copies, agent, self._config.env)
+    def _new(self, agent: DQN | None, seeds: list[int]) -> Iterator[Any]:
+        with closing(self._copies(len(seeds))) as copies:
+            if agent:
+                require_same_spaces(copies, agent, self.config.env)
             self._prepare(copies.unwrapped, agent)
-            config = dataclasses.replace(self._config, frame_stack=depth)
-            seeds = first_seeds(rng, copies.num_envs)
-            yield capture_copies(copies, config, ReplayMemory(1), seeds)
+            config = dataclasses.replace(self.config, frame_stack=1)  # The policy stacks.
+            yield capture_copies(copies, config, ReplayMemory(1), seeds[: copies.num_envs])
 
     def _copies(self, count: int) -> Any:
         count = 1 if self._are_copies_separate is False else count
@@ -178,19 +233,20 @@ class Evaluator:
             ) from None
 
     @contextmanager
-    def _new_games(self, agent: DQN, count: int) -> Iterator[Any]:
-        longest = min(self._config.eval_max_steps or math.inf, self._longest_game())
-        config = dataclasses.replace(self._config, max_episode_steps=int(longest))
+    def _new_games(self, agent: DQN | None, count: int) -> Iterator[Any]:
+        longest = min(self.config.eval_max_steps or math.inf, self._longest_game())
+        config = dataclasses.replace(self.config, max_episode_steps=int(longest))
         with closing(make_atari(config, ReplayMemory(1), count)) as env:
-            stack_that_fits(env, agent, config.env)
+            if agent:
+                require_same_spaces(env, agent, config.env)
             yield env
 
     def _longest_game(self) -> int:
-        unlimited = max(LONGEST_GAME, self._config.eval_max_steps)
-        return self._config.max_episode_steps or unlimited
+        unlimited = max(LONGEST_GAME, self.config.eval_max_steps)
+        return self.config.max_episode_steps or unlimited
 
     @contextmanager
-    def _borrowed(self, agent: DQN, lender: Player) -> Iterator[Any]:
+    def _borrowed(self, agent: DQN | None, lender: Player) -> Iterator[Any]:
         copies = lender.env.unwrapped
         self._prepare(copies, agent)
         try:
@@ -199,17 +255,19 @@ class Evaluator:
             copies.set_attr("cut_at", 0)
             copies.call("call_normalizers", "thaw")
 
-    def _prepare(self, copies: Any, agent: DQN) -> None:
-        config = self._config
+    def _prepare(self, copies: Any, agent: DQN | None) -> None:
+        config, setup = self.config, agent.env_setup if agent else {}
         if config.eval_max_steps:
             copies.set_attr("cut_at", config.eval_max_steps)
         elif not copies.get_attr("time_limit")[0]:
-            longest = max(self._longest_episode, agent.env_setup.get("longest_episode", 0))
+            longest = max(self._longest_episode, setup.get("longest_episode", 0))
             copies.set_attr("cut_at", max(ENDLESS, FAR_BEYOND * longest))
-        if not (config.eval_env or self._lender):
+        if not (self.factory.is_users_choice or self._lender):
             copies.set_attr("muted", frozenset({"Monitor"}))
-        if "statistics" in agent.env_setup:
-            copies.call("call_normalizers", "freeze", agent.env_setup["statistics"])
+        if agent is None:
+            copies.call("call_normalizers", "pass_through")
+        elif "statistics" in setup:
+            copies.call("call_normalizers", "freeze", setup["statistics"])
         elif any(t["of"] == "obs_rms" for t in copies.call("call_normalizers", "statistics")[0]):
             warnings.warn(
                 "This agent has no statistics for NormalizeObservation, so the env's own are used. "
@@ -218,19 +276,68 @@ class Evaluator:
             )
 
 
-def evaluator_for_run(loop: Loop, training: EnvFactory, eval_env: Any) -> Evaluator:
-    """Return a run's evaluator. Whatever would keep the run from being scored is found here."""
-    config, player = scored_config(loop.config), loop.player
+class FunctionPolicy:
+    """Lets a user's function of the observation, and perhaps of the info, play one env."""
+
+    def __init__(
+        self, function: Callable[..., Any], mask_key: str, is_stacked: Any, is_a_game: bool
+    ) -> None:
+        self._is_a_game = is_a_game
+        self._function = function
+        self._mask_key = mask_key
+        self._is_stacked = is_stacked
+        try:
+            inspect.signature(function).bind(None)
+            self._takes_info = "info" in inspect.signature(function).parameters
+        except (TypeError, ValueError) as error:  # A ValueError is a built-in with no signature.
+            self._takes_info = isinstance(error, TypeError)
+        self.reset()
+
+    def reset(self, ended: np.ndarray | None = None) -> None:
+        """Tell a function that has a `reset` that an episode starts."""
+        getattr(self._function, "reset", lambda: None)()
+
+    def act(self, obs: Nest, mask: Any, *_: Any) -> Nest:
+        """Return its action, as a batch of one."""
+        own = map_leaves(copy.copy, take(obs, np.s_[0, -1] if self._is_stacked else 0))
+        info = {} if mask is None else {self._mask_key: take(mask, 0)}
+        if self._is_a_game:
+            own = unseated(own)
+        action = self._function(own, info) if self._takes_info else self._function(own)
+        return map_leaves(lambda leaf: np.asarray(leaf)[None], action)
+
+
+def evaluators_for_run(
+    loop: Loop, training: EnvFactory, eval_env: Any, test_env: Any
+) -> tuple[Evaluator, Evaluator]:
+    """Return the evaluators that validate and that test. Each is tried before any training."""
+    config = loop.config
+    factory = dataclasses.replace(training, config=config.for_validation())
     if config.eval_env:
-        factory = EnvFactory(config, eval_env)
-    else:
-        factory = dataclasses.replace(training, config=config)
-    is_unused = not (config.eval_episodes or config.validate_every)
-    if is_unused or (factory.is_atari and player.is_atari and not config.eval_env):
+        factory = EnvFactory(factory.config, eval_env, is_users_choice=True)
+    validator = _evaluator(loop, factory, bool(config.eval_env or config.eval_env_kwargs))
+    if not (config.test_env or config.test_env_kwargs):
+        return validator, validator
+    factory = dataclasses.replace(factory, config=config.for_test())
+    if config.test_env:
+        factory = EnvFactory(factory.config, test_env, is_users_choice=True)
+    # The test env is made now, so that a wrong name costs no training, but it is not played.
+    if not factory.is_atari:
+        with closing(make_copies(factory, 1)) as copies:
+            require_same_spaces(copies, loop.agent, factory.config.env)
+    return validator, Evaluator(factory)
+
+
+def _evaluator(loop: Loop, factory: EnvFactory, is_other_env: bool) -> Evaluator:
+    config, player = factory.config, loop.player
+    is_unused = not (config.has_an_env and (config.eval_episodes or config.validate_every))
+    if is_unused or (factory.is_atari and player.is_atari and not is_other_env):
+        return Evaluator(factory)
+    if player.game:
         return Evaluator(factory)
     is_alone = config.num_envs == 1 and not (config.async_envs or player.is_atari)
     own = player.env.unwrapped.envs[0] if is_alone else None
-    if config.eval_env or config.eval_env_kwargs:
+    if is_other_env:
         env_setup.record(loop)
         with Evaluator(factory).player(loop.agent, generator(config, EVALUATION), 1):
             pass
@@ -262,7 +369,7 @@ def _restored(player: Player | None) -> Iterator[None]:
     try:
         yield
     finally:  # Also after a stop, which saves a checkpoint.
-        player.load_state_dict(state)
+        player.load_state_dict(state, is_same_env=True)
         player.env.unwrapped.set_attr("muted", frozenset())
 
 
@@ -306,12 +413,13 @@ def info_value(episode: Episode, key: str) -> bool | int | float | str | None:
 
 
 def evaluate(
-    agent: DQN,
+    agent: DQN | Policy | Callable[..., Any],
     env: str | EnvFunction | gym.Env,
-    episodes: int = 10,
+    episodes: int | None = None,
     seed: int = 0,
     *,
     epsilon: float = 0.0,
+    episode_seeds: Sequence[int] | None = None,
     **settings: Any,
 ) -> list[float]:
     """Play fresh episodes, and return the env's own return for each. The agent does not change.
@@ -319,11 +427,12 @@ def evaluate(
     The env is stacked, wrapped and normalised as the agent's was in training.
 
     Args:
-        agent: A `DQN`, such as `result.agent` or `DQN.load(folder)`.
+        agent: A `DQN`, a `Policy`, or any function from an observation to an action.
         env: An id, a function that makes one env, or an env, which is left open.
-        episodes: How many to play.
-        seed: Decides the episodes. With a run's own settings, they are its final evaluation's.
-        epsilon: The chance of a random action.
+        episodes: How many to play. By default 10, or one for each of `episode_seeds`.
+        seed: Chooses the episodes, as a run's `test_seed` does.
+        epsilon: The chance that an agent takes a random action.
+        episode_seeds: The seed of each episode's reset, in place of `seed`.
         **settings: Any setting of the env or the score, such as `env_kwargs` or `eval_max_steps`.
 
     Examples:
@@ -332,65 +441,72 @@ def evaluate(
         >>> len(evaluate(untrained, env, episodes=3))
         3
     """
-    if not isinstance(agent, DQN):
+    actor = agent.agent if isinstance(agent, Policy) else agent
+    if not (isinstance(actor, DQN) or (callable(actor) and not isinstance(actor, nn.Module))):
         raise TypeError(
-            f"evaluate needs a DQN, such as result.agent or DQN.load(folder), not {agent!r:.80}"
+            "evaluate needs a DQN, a Policy or a function of the observation, such as result.agent "
+            f"or DQN.load(folder), not {agent!r:.80}"
         )
     if settings.get("log_info"):
         raise ConfigError("evaluate gives only the returns. Use `relive eval --log-info`.")
-    evaluator = evaluator_for(agent, env, settings | {"seed": seed, "eval_epsilon": epsilon})
-    config = evaluator.factory.config
-    played = evaluator.score(
-        agent, generator(config, EVALUATION), checks.count("episodes", episodes)
-    )
+    if epsilon and not isinstance(actor, DQN):
+        raise ConfigError("epsilon is for an agent. Let a function draw its own random actions.")
+    evaluator = evaluator_for(actor, env, {"test_seed": seed, "eval_epsilon": epsilon} | settings)
+    if episode_seeds is None:
+        seeds = evaluator.test_seeds(checks.count("episodes", 10 if episodes is None else episodes))
+    else:
+        seeds = [checks.count("each of episode_seeds", seed, 0) for seed in episode_seeds]
+        if episodes not in (None, len(seeds)) or not seeds:
+            raise ValueError(f"episode_seeds has {len(seeds)} seeds. Give one for each episode.")
+    played = evaluator.score(actor, seeds)
     warn_of_cuts(played)
     return [episode.total_reward for episode in played]
 
 
-def evaluator_for(agent: DQN, env: Any, settings: dict[str, Any]) -> Evaluator:
+def evaluator_for(agent: Actor, env: Any, settings: dict[str, Any]) -> Evaluator:
     """One for an agent that comes without its run's config."""
     given = None if isinstance(env, str) else env
     if given is not None and not callable(given):
         require_one_env(given, "evaluate was given")
-    if isinstance(given, gym.Env):
+    if is_an_env(given):
         settings = settings | {"eval_envs": 1, "async_envs": False}
     named = settings | {"env": env if given is None else NAMELESS}
-    config = Config(**env_setup.settings_of(agent) | anchored(checked_settings(named), Path()))
+    own = anchored(checked_settings(named), Path())
+    if not isinstance(agent, DQN):
+        own.setdefault("frame_stack", 4)  # Only an Atari game uses it.
+        return Evaluator(EnvFactory(Config(**own), given))
+    if "env_kwargs" not in settings and not isinstance(given, gym.Env):
+        own["env_kwargs"] = env_setup.env_kwargs_for(agent, env)
+    config = Config(**env_setup.settings_of(agent) | own)
     if "wrappers" in settings:
         return Evaluator(EnvFactory(config, given))
     return Evaluator(env_setup.factory_for(agent, config, given))
 
 
-def stack_that_fits(env: Any, agent: Any, name: str) -> int:
-    """How many of a vector env's observations make one of the agent's. 1 means no stack."""
-    if _outline(env.single_action_space) != _outline(agent.action_space):
+def require_same_spaces(env: Any, agent: DQN, name: str) -> None:
+    """Refuse a vector env unless its actions, and its observations or a stack, are the agent's."""
+    if _outline(env.single_action_space, True) != _outline(agent.action_space, True):
         raise RunError(
             f"{name} has the actions {short(env.single_action_space)}, but the agent has "
             f"{short(agent.action_space)}. Score it on an env with the same actions."
         )
     space = env.single_observation_space
     wanted = _outline(agent.observation_space)
-    if _outline(space) == wanted:
-        return 1
-    first_shape = leaves(wanted)[0][0]
-    if (
-        first_shape
-        and first_shape[0] > 1
-        and _outline(batch_space(space, first_shape[0])) == wanted
-    ):
-        return first_shape[0]
+    depth = (*leaves(wanted)[0][0], 1)[0]
+    if wanted in (_outline(space), _outline(batch_space(space, depth))):
+        return
     raise RunError(
         f"{name} has the observations {short(space)}, but the agent was built for "
         f"{short(agent.observation_space)}. Wrap the env as in training."
     )
 
 
-def _outline(space: Space) -> Nest:
-    """All of a space that a network depends on. The bounds of a Box may differ."""
+def _outline(space: Space, with_bounds: bool = False) -> Nest:
+    """Return all of a space that a network depends on. An observed Box may have other bounds."""
 
     def describe(part: Any, name: str) -> list[Any]:
-        is_discrete = isinstance(part, spaces.Discrete | spaces.MultiDiscrete)
-        return [part.shape, [bound.tolist() for bound in bounds(part)] if is_discrete else None]
+        has_bounds = with_bounds or isinstance(part, spaces.Discrete | spaces.MultiDiscrete)
+        return [part.shape, [np.asarray(end).tolist() for end in bounds(part) if has_bounds]]
 
     return map_space(describe, space, "obs")
 
@@ -410,11 +526,14 @@ def record_video(agent: DQN, factory: EnvFactory, path: Path) -> float:
     evaluator = Evaluator(dataclasses.replace(factory, config=config, render=True))
     frames: list[Image.Image] = []
     episodes: list[Any] = []
-    with evaluator.player(agent, generator(config, EVALUATION), 1) as player:
+    policy = Policy(agent)
+    with evaluator.player(
+        agent, generator(config, EVALUATION), 1, evaluator.test_seeds(1)
+    ) as player:
         while not episodes:
             if len(frames) < MOST_FRAMES:
-                frames.append(_picture(player))
-            episodes = evaluator.step(agent, player)
+                frames.append(picture_of(player))
+            episodes = evaluator.step(policy, player)
         rate = 30 if player.is_atari else player.env.metadata.get("render_fps") or 10
     with replacing(path) as file:
         if path.suffix == ".gif":
@@ -427,7 +546,7 @@ def record_video(agent: DQN, factory: EnvFactory, path: Path) -> float:
     return episodes[0].total_reward
 
 
-def _picture(player: Any) -> Image.Image:
+def picture_of(player: Any) -> Image.Image:
     """The emulator cannot render, so for Atari it is the newest frame that the agent saw."""
     try:
         pixels = player.obs[0, -1] if player.is_atari else player.env.render()[0]

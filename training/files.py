@@ -30,6 +30,11 @@ LOCK = ".lock"
 WRITTEN = "# Every setting of the run in this folder, written by Relive.\n"
 
 
+def is_table(source: str) -> bool:
+    """Return whether a source of data is a CSV or Parquet file."""
+    return Path(source).suffix.lower() in (".csv", ".tsv", ".txt", ".parquet")
+
+
 def slug(text: str) -> str:
     """Part of a file name."""
     return re.sub(r"[^\w.=-]+", "-", text).strip("-.")[-80:] or "run"
@@ -195,6 +200,7 @@ def read_metrics(folder: Path) -> list[dict[str, Any]]:
 
 # Scores and reports are made from these.
 RESERVED = ("step", "seconds", "episode_return", "episode_length", "validation_return")
+AGAINST = "against/"  # An opponent and a seat follow.
 ACTION_SHARE = "action_share/"  # An action's number follows.
 
 
@@ -289,11 +295,19 @@ def summary_in_words(summary: dict[str, Any]) -> str:
     if summary["eval_episodes"]:
         best = f"The best agent in validation, from step {summary['model_step']:,},"
         where = f" of {summary['eval_env']}" if summary["eval_env"] != summary["env"] else ""
+        episodes = f"over {summary['eval_episodes']} fresh episodes{where}"
+        episodes += " against random play" * bool(summary["opponents"])
+        if summary["eval_is_fixed"]:
+            episodes = f"in the one episode{where} that every seed gives, as the env is not random"
         lines.append(
             f"{best if summary['score_kind'] == 'best' else 'The last agent'} scores "
-            f"{summary['eval_return_mean']:.6g} over {summary['eval_episodes']} fresh episodes"
-            f"{where} (epsilon {summary['eval_epsilon']:g})."
+            f"{summary['eval_return_mean']:.6g} {episodes} (epsilon {summary['eval_epsilon']:g})."
         )
+    for name, seats in summary["opponents"].items():
+        each = ", ".join(f"{mean:.3g} as {player}" for player, mean in seats.items())
+        lines.append(f"Against {name}, its mean return is {each}.")
+    for name, mean in summary["baselines"].items():
+        lines.append(f"The baseline {name!r} scores {mean:.6g} on the same episodes.")
     lines += score_details(summary["eval_info"], summary["eval_cut_episodes"])
     if summary["diagnoses"]:
         lines.append('What looks wrong (see "It is not learning" in the manual):')

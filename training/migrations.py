@@ -25,10 +25,30 @@ EARLIER_PRESETS: dict[str, dict[str, Any]] = {
         "learning_rate_steps": 0,
         "weight_decay": 0.0,
     },
+    "general": {
+        "automatic": (),
+        "capacity": 100_000,
+        "n_step": 2,
+        "learning_starts": 1_000,
+        "updates_per_burst": 1,
+        "epsilon_steps": 30_000,
+        "epsilon_hold": 1,
+        "scaling": False,
+        "dueling": False,
+        "layer_norm": False,
+        "loss": "huber",
+        "learning_rate": 7e-4,
+        "learning_rate_end": 0.0,
+        "learning_rate_steps": 0,
+        "max_grad_norm": 10.0,
+        "validation_episodes": 50,
+    },
+    "cql": {"loss": "huber", "scaling": False, "max_grad_norm": 10.0},
+    "recurrent": {"loss": "huber", "scaling": False, "max_grad_norm": 10.0},
     "der": {"noise_bias_by_outputs": False, "noise_shared": False, "skip_newest": 0},
 }
 # What reports call a preset whose scores must not be averaged with those of its earlier values.
-RENAMED = {"atari": "atari-v2"}
+RENAMED = {name: f"{name}-v2" for name in ("atari", "general", "cql", "recurrent")}
 
 
 def lacks_model(folder: Path) -> bool:
@@ -86,7 +106,7 @@ def checkpoint_2_to_3(state: dict[str, Any]) -> dict[str, Any]:
             "hindsight": [source["own"], source["shown"]] if has_two else [source],
             "transforms": transforms,
         },
-        "player": {"recurrent_state": None} | state["player"],
+        "player": {"recurrent_state": None, "steering": []} | state["player"],
         "agent": state["agent"] | {"updates": state["counters"]["updates"]},
         "explorer": {},
         "metrics": callbacks["Metrics"],

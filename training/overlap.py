@@ -95,6 +95,7 @@ class Overlap(Loop):
     def _play(self) -> list[Episode]:
         player = self.player
         rng_state = self._rng.bit_generator.state
+        explorer_state = copy.deepcopy(self.explorer.state_dict())
         next_key = self.memory.rows.next_key
         try:
             return player.play(self._actor.agent, self.explorer, self.counters.step, self._rng)
@@ -102,8 +103,8 @@ class Overlap(Loop):
             # If the step has left no trace, a resumed run can take it again.
             self._rng.bit_generator.state = rng_state
             is_stored = self.memory.rows.next_key != next_key
-            has_state = player.statistics or self.explorer.state_dict()
-            self.has_failed_cleanly = not (is_stored or has_state)
+            self.explorer.load_state_dict(explorer_state)
+            self.has_failed_cleanly = not (is_stored or player.statistics)
             raise
 
     def _sample(self, updates: int) -> list[Batch]:

@@ -1,6 +1,7 @@
 """Building each piece of a run, from its config and from the objects that `train` was given."""
 
 import dataclasses
+from collections.abc import Mapping
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -18,6 +19,7 @@ from ..configs.privacy import NAMELESS
 from ..configs.relevance import CONVOLUTIONS
 from ..memory import Prioritized, ReplayMemory, saving
 from ..memory.hindsight import InfoLayout
+from ..wrappers.capturing import is_a_game
 from ..wrappers.vector import VectorCapture
 from . import checkpoint, env_setup, models, preloading, schedules, user_code
 from .callbacks.base import Callback, require_known_hooks
@@ -40,6 +42,8 @@ class UserObjects:
 
     env: EnvFunction | gym.Env | None = None
     eval_env: EnvFunction | gym.Env | None = None
+    test_env: EnvFunction | gym.Env | None = None
+    baselines: dict[str, Any] | None = None
     network: Encoder = None
     rule: Rule | None = None
     explorer: Explorer | None = None
@@ -54,7 +58,12 @@ def objects_and_names(
     objects: dict[str, Any] = {}
     names: dict[str, Any] = {}
     for key, value in arguments.items():
-        if isinstance(value, str | dict):
+        if key == "baselines" and value is not None:
+            if not isinstance(value, Mapping):
+                raise TypeError(f'baselines must be a dict, as {{"mine": rule}}, not {value!r:.80}')
+            objects[key] = dict(value)
+            names[key] = {k: user_code.name_of(f) if callable(f) else f for k, f in value.items()}
+        elif isinstance(value, str | dict):
             names[key] = value
         elif value is not None:
             objects[key] = value
@@ -157,8 +166,9 @@ def training_factory(config: Config, objects: UserObjects) -> EnvFactory:
     if config.offline and not config.env:
         return EnvFactory(config, preloading.stand_in(config))
     needs_copies = config.num_envs > 1 or config.async_envs
-    if isinstance(objects.env, gym.Env) and needs_copies:
-        return EnvFactory(config, sharing.copier(objects.env))
+    env: Any = objects.env
+    if (isinstance(env, gym.Env) and needs_copies) or is_a_game(env):
+        return EnvFactory(config, sharing.copier(env))
     return EnvFactory(config, objects.env)
 
 
@@ -227,6 +237,13 @@ def new_explorer(config: Config, objects: UserObjects, actor: int | None = None)
     return EpsilonGreedy(epsilon, uses_noise=True)
 
 
+def users_baselines(config: Config, objects: UserObjects) -> dict[str, Any]:
+    """Return the function of each baseline."""
+    given = {k: f for k, f in (objects.baselines or {}).items() if callable(f)}
+    names = config.baselines.items()
+    return {k: given[k] if k in given else user_code.find(name, "baselines") for k, name in names}
+
+
 def users_callbacks(config: Config, objects: UserObjects) -> list[Callback]:
     """Return those from Python, and make those that the config names."""
     callbacks = []
@@ -268,6 +285,7 @@ def start(loop: Loop) -> None:
     if config.init_from:
         try:
             weights, setup = models.weights_in(config.init_from)
+            models.require_same_meaning(config.init_from, loop.agent)
             model_file.give_weights(weights, loop.agent, config.init_from)
         except (ValueError, FileNotFoundError) as error:
             raise RunError(f"cannot start from init_from: {error}") from None

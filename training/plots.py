@@ -1,8 +1,10 @@
 """Pictures of learning curves."""
 
 import io
+import json
 import math
 import os
+import textwrap
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,7 +17,8 @@ from matplotlib.ticker import EngFormatter
 from ..memory.atomic import replacing
 from . import files
 from .errors import RunError
-from .files import ACTION_SHARE
+from .files import ACTION_SHARE, AGAINST
+from .protocols import protocol_of, short_names
 
 FORMATS = ("png", "svg", "pdf")
 MAKER = "Drawn by Relive"  # In a PNG's metadata.
@@ -74,7 +77,12 @@ class Curves(NamedTuple):
 
     def has(self, names: tuple[str, ...]) -> bool:
         """Whether a number was logged under any of these names."""
-        return any(len(series(self.metrics, name)[0]) for name in names)
+        return any(len(series(self.metrics, key)[0]) for name in names for key in self.under(name))
+
+    def under(self, name: str) -> list[str]:
+        """Return the name or, if it ends in a slash, the logged names that begin with it."""
+        keys = dict.fromkeys(key for line in self.metrics for key in line)
+        return [key for key in keys if key.startswith(name)] if name.endswith("/") else [name]
 
     def line(self, axes: Any, name: str, style: str = "-", **options: Any) -> None:
         """Draw the numbers logged under that name, if there are any."""
@@ -107,14 +115,19 @@ def is_ours(png: Path) -> bool:
 def draw_runs(runs: list[Path]) -> Picture:
     """A figure with a colour for each run, and the panels that any of them has data for."""
     configs = [files.read_config(run) for run in runs]
+    settings = [f"{protocol_of(config)} env={json.dumps(config.env)}" for config in configs]
+    groups = settings if 1 < len(set(settings)) < len(runs) or len(runs) > 10 else runs
+    colors = {group: f"C{i % 10}" for i, group in enumerate(dict.fromkeys(groups))}
     curves = [
-        Curves(files.read_metrics(run), files.read_summary(run), f"C{i % 10}", len(runs) == 1)
-        for i, run in enumerate(runs)
+        Curves(files.read_metrics(run), files.read_summary(run), colors[group], len(runs) == 1)
+        for run, group in zip(runs, groups, strict=True)
     ]
     panels = [panel for panel in PANELS if any(each.has(panel.needs) for each in curves)]
     across = 2 if len(panels) == 4 else max(1, min(3, len(panels)))
     down = max(1, math.ceil(len(panels) / across))
-    figure = Picture(figsize=(3.8 * across, 2.6 * down + 0.5), layout="constrained")
+    figure = Picture(
+        figsize=(3.8 * across, 2.6 * down + 0.5 + 0.1 * len(colors)), layout="constrained"
+    )
     for place, panel in enumerate(panels, 1):
         axes = figure.add_subplot(down, across, place, sharex=next(iter(figure.axes), None))
         for each in curves:
@@ -122,7 +135,7 @@ def draw_runs(runs: list[Path]) -> Picture:
         style(axes, panel.title)
         _add_legend(axes)
     if len(runs) > 1 and panels:
-        _name_the_runs(figure, runs, curves)
+        _name_the_colors(figure, colors)
     envs = (config.env.rpartition(":")[2] or "Logged data" for config in configs)
     figure.suptitle(as_text(", ".join(dict.fromkeys(envs))), fontsize=12)
     for axes in figure.axes[-across:]:
@@ -145,16 +158,24 @@ def _add_legend(axes: Any) -> None:
         axes.legend(handles, labels, fontsize=7, framealpha=0.6)
 
 
-def _name_the_runs(figure: Figure, runs: list[Path], curves: list[Curves]) -> None:
-    handles = [figure.axes[0].plot([], [], color=each.color)[0] for each in curves]
-    shared = os.path.commonpath([run.resolve().parent for run in runs])
-    labels = [as_text(str(run.resolve().relative_to(shared))) for run in runs]
-    figure.legend(handles, labels, loc="outside lower center", ncols=3, fontsize=8, frameon=False)
+def _name_the_colors(figure: Figure, colors: dict[Any, str]) -> None:
+    """Add a legend of the runs' folders, or of the settings in which groups of seeds differ."""
+    if isinstance(next(iter(colors)), Path):
+        shared = os.path.commonpath([run.resolve().parent for run in colors])
+        names = {run: str(run.resolve().relative_to(shared)) for run in colors}
+    else:
+        names = short_names({setting: setting for setting in colors})[1]
+    handles = [figure.axes[0].plot([], [], color=colors[key])[0] for key in names]
+    labels = [as_text(textwrap.fill(name, 110)) for name in names.values()]
+    columns = max(1, min(3, 110 // max(map(len, labels))))
+    figure.legend(
+        handles, labels, loc="outside lower center", ncols=columns, fontsize=8, frameon=False
+    )
 
 
 def _returns(axes: Any, run: Curves) -> None:
     steps, values = series(run.metrics, "episode_return")
-    if len(steps):
+    if len(steps) and not run.has((AGAINST,)):  # A return against itself says nothing.
         window = int(np.clip(len(steps) // 20, 1, 100))
         label = f"training, mean of {window}" if run.is_alone and window > 1 else "training"
         axes.plot(steps, values, color=run.color, alpha=0.15, linewidth=0.6)
@@ -164,6 +185,14 @@ def _returns(axes: Any, run: Curves) -> None:
     run.line(axes, "validation_return", "o", label="validation", **dots)
     if random := (run.summary or {}).get("random_returns"):
         axes.axhline(np.mean(random), color="grey", linestyle=":", label="random play")
+    for i, (name, mean) in enumerate((run.summary or {}).get("baselines", {}).items()):
+        axes.axhline(mean, color=f"C{9 - i % 7}", linestyle="--", linewidth=1, label=as_text(name))
+
+
+def _opponents(axes: Any, run: Curves) -> None:
+    for number, name in enumerate(run.under(AGAINST)):
+        label = as_text(", as ".join(name.removeprefix(AGAINST).rsplit("/", 1)))
+        run.line(axes, name, ".-", label=label, color=run.second_color(f"C{number % 10}"))
 
 
 def _values(axes: Any, run: Curves) -> None:
@@ -180,8 +209,7 @@ def _losses(axes: Any, run: Curves) -> None:
 
 
 def _actions(axes: Any, run: Curves) -> None:
-    keys = dict.fromkeys(key for line in run.metrics for key in line)
-    names = [key for key in keys if key.startswith(ACTION_SHARE)]
+    names = run.under(ACTION_SHARE)
     if not names:
         return
     steps = series(run.metrics, names[0])[0]
@@ -210,6 +238,7 @@ def _plain(title: str, name: str) -> Panel:
 
 PANELS = (
     Panel("Return of an episode", ("episode_return", "validation_return"), _returns),
+    Panel("Return against each opponent", (AGAINST,), _opponents),
     Panel("Q-values and discounted returns", ("predicted_q", "mean_max_q"), _values),
     Panel(
         "Share of each greedy action", (f"{ACTION_SHARE}0", f"{ACTION_SHARE}commonest"), _actions

@@ -1,7 +1,8 @@
 """Starting a run's memory with earlier experience: a saved memory, a run's, or a Minari dataset."""
 
+import itertools
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -12,18 +13,22 @@ import numpy as np
 from gymnasium import spaces
 
 from ..agents import model_file
+from ..agents.model_file import normalizers
+from ..agents.networks.encoders import leaf_spaces
 from ..configs import Config
 from ..memory import Batch, ReplayMemory, datasets
-from ..memory.datasets import episodes, load_minari
+from ..memory.datasets import load_minari, sized_episodes
 from ..memory.hindsight import INFO, pack_info, unpack_info
-from ..memory.nest import Nest, map_leaves, take
+from ..memory.nest import Nest, leaves, map_leaves, take
 from ..memory.sequences import STATE
 from ..wrappers.spaces import ActionReader, SpaceReader
-from . import checkpoint, files
+from . import checkpoint, env_setup, files
 from .checkpoint import file_of
 from .errors import RunError
 
 HELD_OUT_EVERY = 10  # Episodes, in a run with no env.
+MOST_HELD_OUT = 0.25  # Of the rows.
+MOST_GROUPS = 1_000  # In which a table's episodes are added.
 BYTES_AT_ONCE = 2**22  # Of observations, however long an episode is.
 
 
@@ -33,12 +38,15 @@ def preload(memory: ReplayMemory, env: Any, config: Config, held_out: bool = Fal
     A run with no env holds some episodes out. `held_out` asks for those in place of the rest.
     """
     with naming_the_source(config):
-        source, offered = open_source(config, env.state_keys)
-        chunk = 1 + BYTES_AT_ONCE // max(1, source.observation_bytes * config.frame_stack)
-        for number, parts in enumerate(episodes(source, chunk)):
-            if held_out == (number % HELD_OUT_EVERY == 1 and not config.has_an_env):
+        logged, offered = _episodes_in(config, env)
+        room = MOST_HELD_OUT * offered * (not config.has_an_env)
+        for number, (size, parts) in enumerate(logged):
+            is_held_out = number % HELD_OUT_EVERY == 1 and size <= room
+            room -= size * is_held_out
+            if held_out == is_held_out:
                 stack = None
                 for steps in parts:
+                    _require_finite(steps)
                     stack = _add(memory, env, config, steps, stack)
                 memory.end_episode()
     if (config.demonstration_share or config.offline) and not offered:
@@ -52,6 +60,35 @@ def preload(memory: ReplayMemory, env: Any, config: Config, held_out: bool = Fal
         )
 
 
+def _episodes_in(config: Config, env: Any) -> tuple[Iterable[tuple[int, Iterable[Batch]]], int]:
+    """Return the source's episodes, each as its size and its parts, and its size in all."""
+    if not files.is_table(config.preload):
+        source, offered = open_source(config, env.state_keys)
+        chunk = 1 + BYTES_AT_ONCE // max(1, source.observation_bytes * config.frame_stack)
+        return sized_episodes(source, chunk), offered
+    from . import tables  # pyarrow is slow to import.
+
+    frames = env.single_observation_space if env.is_atari else env.env.single_observation_space
+    steps = tables.read(config.preload).steps(frames, env.single_action_space, config.mask_key)
+    for mean, deviation in () if config.env else normalizers(env_setup.of_earlier_run(config)):
+        steps.obs, steps.next_obs = (
+            np.float32((o - mean) / deviation) for o in (steps.obs, steps.next_obs)
+        )
+    ends = np.flatnonzero(steps.terminated | steps.truncated) + 1
+    if config.frame_stack == 1 and len(ends) > MOST_GROUPS:  # Their flags keep them apart.
+        ends = ends[np.linspace(0, len(ends) - 1, MOST_GROUPS).astype(int)]
+    spans = itertools.pairwise([0, *ends])
+    return ((end - start, [steps[start:end]]) for start, end in spans), len(steps)
+
+
+def _require_finite(steps: Batch) -> None:
+    for name in ("obs", "next_obs"):
+        for leaf in leaves(getattr(steps, name)):
+            if leaf.dtype.kind == "f" and not np.isfinite(leaf).all():
+                row = np.isfinite(leaf).reshape(len(leaf), -1).all(axis=1).argmin()
+                raise ValueError(f"the {name} of row {steps.key[row]} holds NaN or infinity")
+
+
 @contextmanager
 def naming_the_source(config: Config) -> Iterator[None]:
     """Turns an error about the data into one that says where it came from."""
@@ -62,12 +99,14 @@ def naming_the_source(config: Config) -> Iterator[None]:
         raise RunError(f"cannot preload {config.preload}{purpose}: {error}") from None
 
 
-def open_source(config: Config, state_keys: Sequence[str]) -> tuple[ReplayMemory, int]:
+def open_source(config: Config, state_keys: Sequence[str] | None) -> tuple[ReplayMemory, int]:
     """A memory with the source's newest transitions, and how many the source has in all."""
     if path := file_of(config.preload):
         is_checkpoint = path.name == files.CHECKPOINT
         memory = checkpoint.read_memory(path) if is_checkpoint else ReplayMemory.load(path)
         return memory, len(memory)
+    if state_keys is None:
+        state_keys = [config.mask_key] * (config.mask_key in datasets.info_keys_of(config.preload))
     memory = load_minari(config.preload, ReplayMemory(config.capacity), state_keys=state_keys)
     # Keys count every transition that was ever added.
     return memory, int(memory.transitions(-1).key[0]) + 1 if len(memory) else 0
@@ -89,7 +128,18 @@ def _add(memory: ReplayMemory, env: Any, config: Config, steps: Batch, stack: Ne
         if config.frame_stack == 1 or env.is_atari:
             raise
         obs, next_obs = _stacked(env, config.frame_stack, steps, stack)
-    extras = {key: steps.extras[key] for key in env.state_keys}
+    like: Any = None if env.is_atari else env.unwrapped.get_attr("all_legal")[0]
+
+    def masks_in(logged: dict[str, Nest]) -> dict[str, Nest]:
+        own = {key: logged[key] for key in env.state_keys}
+        is_flat = type(like) is np.ndarray and all(type(m) is np.ndarray for m in own.values())
+        return (
+            map_leaves(lambda m: m.astype(like.dtype).reshape(-1, *like.shape), own)
+            if is_flat
+            else own
+        )
+
+    extras = masks_in(steps.extras)
     if config.recurrent:  # Any stored states were another network's. The burn-in makes up for it.
         extras[STATE] = np.zeros((len(steps), config.recurrent_units), np.float32)
     if layout := config.hindsight and env.unwrapped.get_attr("info_layout")[0]:
@@ -105,7 +155,7 @@ def _add(memory: ReplayMemory, env: Any, config: Config, steps: Batch, stack: Ne
         steps.truncated,
         rows="consecutive",
         extras=extras,
-        next_extras={key: steps.next_extras[key] for key in env.state_keys},
+        next_extras=masks_in(steps.next_extras),
     )
     return take(next_obs, -1)
 
@@ -135,30 +185,64 @@ class Logged(gym.Env):
 
 
 def stand_in(config: Config) -> Callable[[], Logged]:
-    """A run's folder and a Minari dataset record their spaces. A memory's follow from its rows."""
+    """Return an env with the spaces of the model to start from, or else of the data."""
     with naming_the_source(config):
-        memory, _ = open_source(config, state_keys=())
-        if not len(memory):
-            raise ValueError("it holds no transition")
-        if Path(config.preload, files.MODEL).is_file():
-            if config.frame_stack > 1 and files.read_config(Path(config.preload)).frame_stack > 1:
-                raise ValueError("its frames are stacked already, so leave frame_stack at 1")
-            model = model_file.read(config.preload)
-            found = model.observation_space, model.action_space
-        elif file_of(config.preload):
-            found = _spaces_of(memory)
+        found = _spaces_of_model(config)
+        rows: Batch | None
+        if files.is_table(config.preload):
+            from . import tables
+
+            table = tables.read(config.preload)
+            found = found or table.spaces(config.mask_key)
+            rows = table.steps(found[0], found[1], config.mask_key)
         else:
-            found = datasets.spaces_of(config.preload)
-    first = memory.transitions(0, 1)[0]
+            memory, _ = open_source(config, state_keys=None)
+            rows = memory.transitions(0, 1) if len(memory) else None
+        if not rows:
+            raise ValueError("it holds no transition")
+        if not found:
+            is_saved = file_of(config.preload)
+            found = _spaces_of(memory) if is_saved else datasets.spaces_of(config.preload)
+    first, shape = rows[0], leaves(leaf_spaces(found[0]))[0].shape
     masks = {key: first.extras[key] for key in first.next_extras if key == config.mask_key}
-    return partial(Logged, found, first.obs, masks)
+    is_a_stack = leaves(first.obs)[0].shape == (config.frame_stack, *shape)
+    return partial(Logged, found, take(first.obs, -1) if is_a_stack else first.obs, masks)
+
+
+def _spaces_of_model(config: Config) -> tuple[Any, Any] | None:
+    for source in filter(None, (config.init_from, config.preload)):
+        if Path(source, files.MODEL).is_file() or Path(source).suffix == ".safetensors":
+            model = model_file.read(source)
+            if config.frame_stack > 1 and model.env_setup.get("frame_stack") == config.frame_stack:
+                return model_file.space_from_json(
+                    model.env_setup["frame_space"]
+                ), model.action_space
+            is_run = Path(source).is_dir()
+            if (
+                config.frame_stack > 1
+                and is_run
+                and files.read_config(Path(source)).frame_stack > 1
+            ):
+                raise ValueError("its frames are stacked already, so leave frame_stack at 1")
+            return model.observation_space, model.action_space
+    return None
 
 
 def _spaces_of(memory: ReplayMemory) -> tuple[Any, Any]:
     first = memory.transitions(0, 1)
+    if isinstance(first.action, np.ndarray) and first.action.dtype.kind == "f":
+        logged = np.concatenate(
+            [
+                memory.transitions(at, at + ROWS_AT_ONCE).action
+                for at in range(0, len(memory), ROWS_AT_ONCE)
+            ]
+        )
+        return _box(take(first.obs, 0)), spaces.Box(
+            logged.min(0), logged.max(0), dtype=logged.dtype.type
+        )
     if not _is_an_index(first.action):
         raise RunError(
-            "without an env, a saved memory's actions must be single whole numbers. Name the env "
+            "without an env, a saved memory's actions must be plain numbers. Name the env "
             "with --env, which is then used only for its spaces and for validation."
         )
     actions = set()

@@ -23,6 +23,7 @@ class Run:
         memory: The `ReplayMemory`.
         config: All the settings.
         folder: The run's folder.
+        envs: The training envs, with `call`, `get_attr` and `set_attr` as in a vector env.
         summary: The figures of the finished run, in `on_end`. Until then it is None.
 
     Examples:
@@ -48,6 +49,7 @@ class Run:
         self.config = loop.config
         self.memory = loop.memory
         self.player = loop.player
+        self.envs = loop.player.envs
         self.counters = loop.counters
         self.folder = folder
         self.summary: dict[str, Any] | None = None

@@ -4,7 +4,9 @@ import statistics
 import warnings
 from typing import Any
 
+from ..agents import Policy
 from ..agents.explorers import EpsilonGreedy
+from ..configs.files import as_written
 from . import files
 from .envs.player import Episode
 from .errors import EnvWarning, describe
@@ -28,6 +30,7 @@ def summarize(
     # A run too short for any validation has only its last agent.
     kind = "last" if config.score == "best" and best_step is None else config.score
     stopped_early = run.step < config.steps
+    tested = config.for_test()
     is_cut = kind != "training" and count_cuts(episodes) > 0
     return {
         "env": config.env,
@@ -44,7 +47,8 @@ def summarize(
         "score_meaning": files.SCORE_KINDS[kind] + files.CUT * is_cut,
         "model_step": best_step or run.step,
         "train_return_mean": trained,
-        "eval_env": config.eval_env or config.env,
+        "eval_env": tested.env,
+        "eval_env_kwargs": as_written(tested)["env_kwargs"],
         "eval_return_mean": evaluated,
         "eval_return_std": statistics.stdev(returns) if len(returns) > 1 else None,
         "eval_episodes": len(returns),
@@ -52,6 +56,7 @@ def summarize(
         "eval_epsilon": config.eval_epsilon,
         "eval_info": info_means(episodes, config.log_info),
         "eval_returns": returns,
+        "eval_seeds": [episode.seed for episode in episodes],
         "held_out_loss": next(
             (m["held_out_loss"] for m in metrics[::-1] if "held_out_loss" in m), None
         ),
@@ -60,6 +65,20 @@ def summarize(
         "device": str(run.agent.device),
         "learning_path": run.agent.learning_path,
     }
+
+
+def of_baselines(
+    baselines: dict[str, Any], evaluator: Evaluator, seeds: list[int]
+) -> dict[str, dict[str, Any]]:
+    """Score the user's rules on the agent's own test episodes."""
+    returns = {}
+    for name, function in baselines.items() if seeds else ():
+        try:
+            returns[name] = [episode.total_reward for episode in evaluator.score(function, seeds)]
+        except Exception as error:  # The agent's own score must not be lost for this.
+            warnings.warn(f"The baseline {name!r} failed: {describe(error)}", stacklevel=1)
+    means = {name: statistics.fmean(own) for name, own in returns.items()}
+    return {"baselines": means, "baseline_returns": returns}
 
 
 def warn_of_gaps(run: Run, figures: dict[str, Any], episodes: list[Episode]) -> None:
@@ -101,12 +120,16 @@ def random_returns(
         for line in metrics
         if "episode_return" in line and line["step"] <= config.learning_starts
     ]
-    may_have_changed = config.eval_env or config.eval_env_kwargs or config.callbacks
+    may_have_changed = config.for_test() != config or config.callbacks
     is_other_task = may_have_changed or count_cuts(evaluation)
     # With few episodes for each copy of the env, only the shortest have ended.
     copies = config.num_envs * max(1, config.actors)
     is_enough = len(warm_up) >= max(FEWEST_EPISODES, 3 * copies)
-    is_uniform = config.random_warmup and config.epsilon_hold == 1 and not config.explorer
+    is_uniform = (
+        config.random_warmup
+        and config.epsilon_hold == 1
+        and not (config.explorer or run.player.game)
+    )
     if is_uniform and is_enough and not is_other_task:
         return warm_up
     # A random player may never finish, so it gets about as long as the evaluation took.
@@ -122,11 +145,12 @@ def random_returns(
 
 def _play(run: Run, evaluator: Evaluator, episodes: int, steps: int) -> list[float]:
     returns: list[float] = []
+    policy = Policy(run.agent)
     if not episodes:
         return returns
     with evaluator.player(run.agent, generator(run.config, BASELINE), 1) as player:
         while len(returns) < episodes and player.clock < steps:
             evaluator.while_playing(len(returns))
-            ended = player.play(run.agent, EpsilonGreedy(1.0), rng=player.rng)
+            ended = player.step(policy.act(player.obs, player.mask, EpsilonGreedy(1.0), player.rng))
             returns += [episode.total_reward for episode in ended]
     return returns

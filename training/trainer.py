@@ -6,14 +6,15 @@ import shlex
 import sys
 import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import gymnasium as gym
 
-from ..agents import DQN, Explorer, Rule
+from ..agents import DQN, Explorer, Policy, Rule
 from ..agents.dqn import Encoder
 from ..agents.networks.encoders import has_picture
 from ..configs import Config
@@ -27,12 +28,12 @@ from .callbacks.lineup import Callbacks
 from .diagnostics import diagnose
 from .envs.factory import EnvFunction
 from .errors import Aborted, FolderLost, RunError, Stopped, describe
-from .evaluation import Evaluator, evaluator_for_run
+from .evaluation import Evaluator, evaluators_for_run
 from .loop import Loop, Offline
+from .matches import Matches
 from .overlap import Overlap
 from .pieces import UserObjects
 from .run import Run
-from .schedules import EVALUATION, generator
 from .system import StopRequests, torch_settings, usable_cores
 
 if TYPE_CHECKING:
@@ -74,6 +75,11 @@ class Result:
             f"folder={str(self.folder)!r})"
         )
 
+    @property
+    def policy(self) -> Policy:
+        """The agent as a `Policy`, which takes what the env returns."""
+        return vars(self).setdefault("_policy", Policy(self.agent))
+
     def plot(self) -> "Figure":
         """The run's curves, as a Matplotlib figure. A notebook shows it."""
         from . import plots
@@ -90,6 +96,8 @@ def train(
     explorer: Explorer | str | dict[str, Any] | None = None,
     callbacks: Sequence[Callback | str | dict[str, Any]] | None = None,
     eval_env: EnvLike = None,
+    test_env: EnvLike = None,
+    baselines: Mapping[str, Callable[..., Any] | str] | None = None,
     resume: bool = False,
     trust: bool = False,
     quiet: bool = False,
@@ -105,7 +113,9 @@ def train(
         rule: Your own learning rule. The run has a copy of it, as `agent.rule`.
         explorer: Your own way to choose the training actions.
         callbacks: They watch or steer the run, in this order.
-        eval_env: The env to validate and score on, if it is not `env`.
+        eval_env: The env to validate on, if it is not `env`.
+        test_env: The env of the final score, if it is not that one. It picks nothing.
+        baselines: Names, each with a function of the observation to score beside the agent.
         resume: If `out` already holds this run, continue it.
         trust: Let a resume run the code that the run's config names, even if it is not your run.
         quiet: Print nothing but warnings.
@@ -120,8 +130,9 @@ def train(
     """
     began = time.monotonic()
     user_code.refuse_while_importing()
-    arguments = {"env": env, "eval_env": eval_env, "network": network, "rule": rule}
-    objects, names = pieces.objects_and_names(arguments | {"explorer": explorer}, callbacks)
+    arguments: dict[str, Any] = {"env": env, "eval_env": eval_env, "test_env": test_env}
+    arguments |= {"baselines": baselines, "network": network, "rule": rule, "explorer": explorer}
+    objects, names = pieces.objects_and_names(arguments, callbacks)
     overrides |= names
 
     # Settle the config: the run's own, or a preset with the user's settings on top.
@@ -144,6 +155,7 @@ def train(
         if saved:
             now = dataclasses.asdict(config)
             settings.require_same(now, saved.settings, str(saved.path), config.automatic)
+            config = automatic.as_saved(config, saved.settings)
         elif config.out and not resume:
             files.require_unused(Path(config.out), config.memory_directory)
 
@@ -152,10 +164,13 @@ def train(
         stops = StopRequests()
         loop = new_loop(config, objects, memory, stack, stops, is_new=not saved)
         pieces.require_convolutions(loop.agent, typed)
-        evaluator = evaluator_for_run(
-            loop, pieces.training_factory(config, objects), objects.eval_env
-        )
-        watchers = Callbacks(loop, evaluator, pieces.users_callbacks(config, objects), stops, quiet)
+        factory = pieces.training_factory(config, objects)
+        evaluators = evaluators_for_run(loop, factory, objects.eval_env, objects.test_env)
+        rivals = pieces.users_baselines(config, objects)
+        users = pieces.users_callbacks(config, objects)
+        has_opponents = loop.player.game and not loop.player.game.is_team
+        matches = Matches(evaluators[0].factory, rivals) if has_opponents else None
+        watchers = Callbacks(loop, evaluators, users, matches, stops, quiet)
         if not saved:
             pieces.start(loop)
 
@@ -173,7 +188,7 @@ def train(
         files.write_config(run.own_folder(), run.config)
 
         with stops, closing(watchers):
-            _train_and_score(run, watchers, evaluator, resume)
+            _train_and_score(run, watchers, partial(_score, evaluators[1], rivals), resume)
 
     assert run.summary
     if not quiet:
@@ -197,7 +212,7 @@ def new_loop(
     player, goals = pieces.new_player(of_envs, objects, memory, stack)
     config = automatic.for_the_env(config, player) if is_new else config
     agent = pieces.new_agent(config, objects, player.env)
-    player.train_with(agent)
+    player.train_with(agent, config)
     if not (config.threads or has_picture(agent.observation_space)):
         threads = min(threads, sides)
     config = pieces.with_networks_name(dataclasses.replace(config, threads=threads), agent)
@@ -218,7 +233,7 @@ def new_loop(
     return stack.enter_context(closing(loop))
 
 
-def _train_and_score(run: Run, watchers: Callbacks, evaluator: Evaluator, resumed: bool) -> None:
+def _train_and_score(run: Run, watchers: Callbacks, score: Callable, resumed: bool) -> None:
     """Take the run to its end. After a stop or an error, say what was kept and how to go on."""
     checkpoints = watchers.checkpoints
     checkpoints.saved_step = first_step = run.step
@@ -231,7 +246,7 @@ def _train_and_score(run: Run, watchers: Callbacks, evaluator: Evaluator, resume
             raise
         checkpoints.save(run)
         if run.callback_error is None:
-            run.summary = _score(run, watchers, evaluator)
+            run.summary = score(run, watchers)
             run.summary |= {"resumed_from_step": first_step} if resumed else {}
             _write_results(run)
             run.notify("on_end")
@@ -254,18 +269,25 @@ def _train_and_score(run: Run, watchers: Callbacks, evaluator: Evaluator, resume
         raise run.callback_error
 
 
-def _score(run: Run, watchers: Callbacks, evaluator: Evaluator) -> dict[str, Any]:
+def _score(
+    evaluator: Evaluator, baselines: dict[str, Any], run: Run, watchers: Callbacks
+) -> dict[str, Any]:
     """Save and score the final agent. A resume starts from before all this."""
     seconds = run.seconds
     watchers.validation.go_back_to_best(run)
     run.agent.save(run.own_folder() / files.MODEL)
-    episodes = evaluator.score(
-        run.agent, generator(run.config, EVALUATION), run.config.eval_episodes
-    )
+    seeds = evaluator.test_seeds(run.config.eval_episodes)
+    episodes = evaluator.score(run.agent, seeds)
     metrics = files.read_metrics(run.own_folder())
     table = summary.summarize(run, metrics, watchers.validation.best_step, episodes, seconds)
+    table["eval_is_fixed"] = evaluator.is_fixed
+    matches = watchers.matches and Matches(evaluator.factory, baselines)
+    table["opponents"] = (
+        matches.play(run.agent, run.config.test_seed, len(seeds)) if matches else {}
+    )
+    table |= summary.of_baselines(baselines, evaluator, seeds)
     table["random_returns"] = summary.random_returns(run, metrics, evaluator, episodes)
-    table["diagnoses"] = diagnose(run, metrics, table)
+    table["diagnoses"] = diagnose(run, metrics, table, _how_to_resume(run, 2 * run.step))
     summary.warn_of_gaps(run, table, episodes)
     return table
 
@@ -278,10 +300,12 @@ def _write_results(run: Run) -> None:
     plots.plot_runs([run.own_folder()], run.own_folder() / files.CURVES)
 
 
-def _how_to_resume(run: Run) -> str:
+def _how_to_resume(run: Run, steps: int = 0) -> str:
     path = str(run.folder)
     if any(NAMELESS in str(getattr(run.config, key)) for key in trusting.CODE):
-        return f"To go on, call train again with out={path!r} and resume=True."
+        more = f", steps={steps}" if steps else ""
+        return f"To go on, call train again with out={path!r}{more} and resume=True."
     from_checkout = Path(sys.argv[0]).resolve() == Path(__file__).parents[1] / "train.py"
     command = ["python", sys.argv[0]] if from_checkout else ["relive", "train"]
-    return f"To go on: {shlex.join([*command, '--resume', path])}"
+    command += ["--resume", path, *(("--steps", str(steps)) if steps else ())]
+    return f"To go on: {shlex.join(command)}"

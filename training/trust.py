@@ -16,12 +16,13 @@ import platformdirs
 from ..configs import Config
 from ..configs.files import as_written
 from ..configs.privacy import HARMLESS_WRAPPERS
+from ..configs.schema import settings_that
 from . import user_code
 from .envs.finding import is_atari
 from .errors import RunError
 
 # A Ray cluster sends back pickles, so to join one is to run its code.
-CODE = ("env", "eval_env", "wrappers", "network", "rule", "explorer", "callbacks", "ray_address")
+CODE = (*settings_that("names", "code"), "ray_address")
 
 
 def remember(config: Config) -> None:
@@ -52,6 +53,7 @@ def _code_in(config: Config, keys: Iterable[str]) -> Iterator[tuple[str, Path]]:
     """Yield a description of each piece of code, and the file that marks it as the user's."""
     marks = platformdirs.user_state_path("relive", appauthor=False) / "trusted"
     values = as_written(config)
+    values["baselines"] = list(config.baselines.values())
     for key in keys:
         for entry in values[key] if isinstance(values[key], list) else [values[key]]:
             name = user_code.name_in(entry)
@@ -59,7 +61,7 @@ def _code_in(config: Config, keys: Iterable[str]) -> Iterator[tuple[str, Path]]:
                 continue
             arguments: Any = entry
             if "env" in key:
-                arguments = values["env_kwargs"], values["eval_env_kwargs"]
+                arguments = [values[f"{kind}env_kwargs"] for kind in ("", "eval_", "test_")]
             # Another folder's module may have the name of one of the user's own.
             file = user_code.users_file(name)
             identity = json.dumps([key, name, arguments, str(file)], sort_keys=True)

@@ -31,6 +31,7 @@ def capture(
 
     Args:
         env: A Gymnasium env with all its other wrappers. A vector env may have any autoreset mode.
+            In a PettingZoo env, a player's step reaches from one of its turns to its next.
         memory: The `ReplayMemory` to fill. Several envs may share one.
         frame_stack: Return and store the last so many observations, oldest first, on a new
             leading axis. By default, the `frame_stack` and `padding` of the memory.
@@ -60,10 +61,20 @@ def capture(
         return VectorCapture(env, memory, depth, padding, recording)
     if isinstance(env, gym.Env):
         return Capture(env, memory, depth, padding, recording)
+    if is_a_game(env):
+        from . import games  # It needs PettingZoo.
+
+        kind = games.TurnCapture if isinstance(env, games.AECEnv) else games.ParallelCapture
+        return kind(env, memory, depth, padding, recording)
     raise TypeError(
-        f"capture needs a Gymnasium Env or VectorEnv, not {type(env).__name__}. "
+        f"capture needs a Gymnasium Env or VectorEnv, or a PettingZoo env, not {type(env).__name__}. "
         "Make one with gymnasium.make, or call memory.add yourself."
     )
+
+
+def is_a_game(env: object) -> bool:
+    """Return whether it is a PettingZoo env, without importing PettingZoo."""
+    return any(kind.__module__ == "pettingzoo.utils.env" for kind in type(env).__mro__)
 
 
 def stacking_for(

@@ -16,11 +16,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from gymnasium import spaces
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ...memory.nest import Nest, map_leaves
+from ...memory.nest import Nest
 from .. import optimizers
 from ..inputs import Transitions
 from ..networks import encoders, heads, images, layers, q_network, scaling
@@ -59,7 +58,7 @@ def acts_otherwise(agent: "DQN", values: Callable[["DQN", Nest], np.ndarray]) ->
     """Object unless `values` gives torch's Q-values."""
 
     def by(function: Callable[["DQN", Nest], np.ndarray]) -> list[Tensor]:
-        obs = _random_obs(agent, np.random.default_rng(0))
+        obs = encoders.random_batch(agent.observation_space, np.random.default_rng(0), ROWS)
         return [torch.from_numpy(function(_twin(agent, agent.rule), obs))]
 
     def plain(twin: "DQN", obs: Nest) -> np.ndarray:
@@ -149,32 +148,18 @@ def _twin(agent: "DQN", rule: Rule) -> "DQN":
     return twin
 
 
-def _random_obs(agent: "DQN", rng: np.random.Generator) -> Nest:
-    def draw(space: Any) -> np.ndarray:
-        if isinstance(space, spaces.Box) and space.dtype.kind == "f":
-            return (
-                rng.normal(size=(ROWS, *space.shape))
-                .clip(space.low, space.high)
-                .astype(space.dtype)
-            )
-        space = copy.deepcopy(space)
-        space.seed(int(rng.integers(2**31)))
-        return np.array([space.sample() for _ in range(ROWS)], space.dtype)
-
-    return map_leaves(draw, encoders.leaf_spaces(agent.observation_space))
-
-
 def _random_batch(agent: "DQN", rng: np.random.Generator, scale: float, masks: bool) -> Transitions:
     shape, possible = (ROWS, *agent.actions.shape), agent.actions.legal(None, ROWS)
     action = agent.actions.random(rng, ROWS, possible)
     legal = (rng.random(shape) < 0.5) | (np.arange(shape[-1]) == action[..., None])
     legal &= True if possible is None else possible
+    random_obs = functools.partial(encoders.random_batch, agent.observation_space, rng, ROWS)
     terminated, truncated = rng.random((2, ROWS)) < 0.3
     reward, discount, weight = np.array(
         [scale * rng.normal(size=ROWS), *rng.random((2, ROWS))], np.float32
     )
     return Transitions(
-        _random_obs(agent, rng), action, reward, _random_obs(agent, rng), discount * ~terminated,
+        random_obs(), action, reward, random_obs(), discount * ~terminated,
         weight, legal if masks else None, terminated, truncated, {}, {}, legal if masks else None,
     )  # fmt: skip
 
@@ -223,7 +208,7 @@ _ACTING = [
     *[(head, "outputs") for head in (heads.Head, heads.PartsHead)],
     *[(layer, "forward") for layer in (scaling.InputScaling, scaling.ValueScaling)],
     (nn.LayerNorm, "forward"),
-    (encoders.Flat, "forward"),
+    *[(encoder, "forward") for encoder in (encoders.Flat, encoders.OneHot, encoders.Joined)],
     (F, "linear"),
 ]
 CONVOLVING = Functions(*_CONVOLVING)

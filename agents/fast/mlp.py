@@ -14,7 +14,7 @@ from ...memory.nest import Nest, leaves, map_leaves
 from ..devices import on_device
 from ..inputs import Transitions
 from ..networks import QNetwork
-from ..networks.encoders import Custom, Flat
+from ..networks.encoders import Flat, Joined, OneHot
 from ..networks.images import Image
 from ..networks.scaling import LARGEST_INPUT
 from ..rules.base import is_built_in
@@ -42,15 +42,19 @@ def is_small(network: QNetwork, config: AgentConfig) -> bool:
     """Return whether the kernels know a network like this."""
     shapes = [parameter.shape for parameter in network.parameters()]
     encoder = network.encoder
-    has_no_weights = not (isinstance(encoder, Custom) or list(encoder.parameters()))
+    learned = [part for part in _parts_of(encoder) if not isinstance(part, Flat | OneHot)]
     return all([
         config.fused and config.distribution != "implicit",
         not (config.noisy or config.shared_bias or config.recurrent),
         not (config.weight_decay or config.muon),
-        has_no_weights or _is_plain_grid(encoder, config),
+        not learned or (len(learned) == 1 and _is_plain_grid(learned[0], config)),
         sum(map(math.prod, shapes)) <= MOST_WEIGHTS,
         all(side <= WIDEST for shape in shapes for side in shape),
     ])  # fmt: skip
+
+
+def _parts_of(encoder: torch.nn.Module) -> list[Any]:
+    return list(encoder.parts) if isinstance(encoder, Joined) else [encoder]
 
 
 def _is_plain_grid(encoder: torch.nn.Module, config: AgentConfig) -> bool:
@@ -68,19 +72,21 @@ class MlpPath(TorchPath):
 
     def __init__(self, agent: "DQN") -> None:
         network, encoder = agent.online, agent.online.encoder
-        self._grid = (
-            grid_plan(encoder.layers[0], encoder.size) if isinstance(encoder, Image) else None
-        )
-        self._reads_obs_as_is = isinstance(encoder, Flat) and (
-            encoder.scaling or not encoder.pixels
-        )
         self._layers = _table_of_layers(network)
+        self._grid, self._row_size, before = None, self._layers.item(0, 0), 0
+        for part in _parts_of(encoder):
+            if isinstance(part, Image):
+                self._grid = grid_plan(part.layers[0], part.size)
+                self._row_size += math.prod(part.shape) - self._grid.patches.size * len(
+                    self._grid.columns
+                )
+            before += part.width if self._grid is None else 0
         advantage = len(network.trunk) + len(network.advantage) if network.value else 0
         actions = agent.actions
         parts = np.array(
             [np.cumsum((0, *actions.head_sizes))[:-1], actions.head_sizes, actions.is_smoothed]
         )
-        self._head = parts.T.copy(), actions.smoothing, network.head.atoms, advantage
+        self._head = parts.T.copy(), actions.smoothing, network.head.atoms, advantage, before
         self._slots = 1 + len(self._layers) + bool(advantage) + bool(len(actions.smoothing))
         self._widest = int(self._layers[:, : kernels.AT].max()) + 2  # The last two rows are spare.
         self._few_units = np.zeros((self._slots, self._widest), np.float32)
@@ -237,7 +243,7 @@ class MlpPath(TorchPath):
         if any(leaf.requires_grad or not len(leaf) for leaf in leaves(obs)):
             return None
         features = self._features(network, map_leaves(Tensor.numpy, obs))
-        if features.shape[1] != self._row_size(network):  # The kernels check no bounds.
+        if features.shape[1] != self._row_size:  # The kernels check no bounds.
             return None
         self._make_room(len(features), slot + 1)
         out = np.empty((len(features), network.head.size), np.float32)
@@ -258,25 +264,12 @@ class MlpPath(TorchPath):
     def _network(self, row: int) -> tuple[Any, ...]:
         return self._grid, self._layers, self._head, self._state.array()[row]
 
-    def _row_size(self, network: QNetwork) -> int:
-        encoder: Any = network.encoder
-        is_grid = self._grid is not None
-        return math.prod(encoder.size) * encoder.channels if is_grid else self._layers.item(0, 0)
-
     def _features(self, network: QNetwork, obs: Nest) -> np.ndarray:
-        """Return what the first layer with weights reads, as a row for each observation."""
-        encoder: Any = network.encoder
-        if self._grid is None and not self._reads_obs_as_is:
-            return np.array(encoder(on_device(obs, CPU)).numpy(), np.float32, order="C")
-        rows = (
-            obs.reshape(len(obs), -1) if self._grid is None else obs.transpose(encoder.axis_order)
-        )
-        if scaling := encoder.scaling:
-            rows = rows.reshape(len(obs), -1, len(scaling.mean))
-            rows = (rows - scaling.mean.numpy()) * scaling.gain.numpy()
-            rows = np.minimum(np.maximum(rows, -LARGEST_INPUT), LARGEST_INPUT)
-        rows = np.array(rows, np.float32, order="C").reshape(len(obs), -1)
-        return np.log1p(rows) if self._grid is not None and encoder.takes_log else rows
+        """Return a row for each observation: its parts' features, with any grid as it is."""
+        encoder = network.encoder
+        if not isinstance(encoder, Joined):
+            return _features_of(encoder, obs)
+        return np.concatenate([_features_of(*pair) for pair in encoder.pairs(obs)], axis=1)
 
     def _make_room(self, size: int, passes: int) -> None:
         widest = self._widest
@@ -315,6 +308,29 @@ class CompiledQFunction(QFunction):
         return (
             network.scaling(outputs) if network.scaling and not self._is_standardized else outputs
         )
+
+
+def _features_of(encoder: Any, obs: np.ndarray) -> np.ndarray:
+    """Do what an encoder does, up to any convolution."""
+    count = len(obs)
+    if isinstance(encoder, OneHot):
+        ones = np.zeros((count, encoder.width), np.float32)
+        places = obs.reshape(count, -1).astype(np.int64) + encoder.offsets.numpy()
+        if places.min() < 0 or places.max() >= encoder.width:
+            raise ValueError("obs holds a value that is outside its discrete space")
+        ones[np.arange(count)[:, None], places] = 1
+        return ones
+    is_grid = isinstance(encoder, Image)
+    rows = obs.transpose(encoder.axis_order) if is_grid else obs
+    if scaling := encoder.scaling:
+        rows = (rows.reshape(-1, len(scaling.mean)) - scaling.mean.numpy()) * scaling.gain.numpy()
+        rows = np.minimum(np.maximum(rows, -LARGEST_INPUT), LARGEST_INPUT)
+    rows = np.array(rows, np.float32, order="C").reshape(count, -1)
+    if is_grid:
+        return np.log1p(rows) if encoder.takes_log else rows
+    return (
+        (rows - encoder.pixels[0]) / encoder.pixels[1] if encoder.pixels and not scaling else rows
+    )
 
 
 def _twin_by_parts(twin: "DQN", *arguments: Any) -> tuple[Tensor, Tensor]:

@@ -28,7 +28,8 @@ INPUTS, OUTPUTS, AT, SOURCE, KIND = range(5)
 LINEAR, RELU, NORMED = range(3)
 # A `head` is a table of its parts, `Actions.smoothing`, its atoms, and for a dueling network the
 # slot of its advantages, or else 0. A part is its first choice, its size, and if it is smoothed.
-PARTS, SMOOTHING, ATOMS, ADVANTAGE = range(4)
+# Last comes the number of features before those of a grid, in a Dict or Tuple.
+PARTS, SMOOTHING, ATOMS, ADVANTAGE, BEFORE_GRID = range(5)
 # In `settings`: the optimizer's, and then the mean rule's.
 RATE, EPS, NORM_LIMIT, IS_ADAM, DECAY, EPS_INSIDE, THRESHOLD, LOSS_FACTOR, DOUBLE = range(9)
 
@@ -58,9 +59,17 @@ def _multiply(c: Any, a: Any, b: Any, rows: int, columns: int, depth: int) -> No
 
 
 @vectorized
-def _convolve(grid: Any, weights: np.ndarray, obs: np.ndarray, out: np.ndarray) -> None:
-    c = address(out), address(grid.rows)
-    a = address(obs), address(grid.patches), address(grid.terms)
+def _convolve(
+    grid: Any, before: int, weights: np.ndarray, obs: np.ndarray, out: np.ndarray
+) -> None:
+    """Fill `out` with a grid's features, and copy those of other parts to either side."""
+    after = len(out) - before - grid.patches.size * len(grid.columns)
+    for j in range(before):
+        out[j] = obs[j]
+    for j in range(1, after + 1):
+        out[-j] = obs[-j]
+    c = address(out[before:]), address(grid.rows)
+    a = address(obs[before:]), address(grid.patches), address(grid.terms)
     bias = address(weights) + len(grid.terms) * grid.rows[1]
     multiply_patches(grid, c, a, address(weights), bias, grid.patches.size)
 
@@ -74,7 +83,7 @@ def _forward(
     for i in range(size):
         features = obs[i]
         if grid is not None:
-            _convolve(grid, weights, obs[i], room)
+            _convolve(grid, head[BEFORE_GRID], weights, obs[i], room[: layers[0, INPUTS]])
             features = room
         for j in range(layers[0, INPUTS]):
             slots[0, j, i] = features[j]
@@ -221,7 +230,7 @@ def _backward(
     """Work out the gradient for every weight, from that for the outputs in `deltas[-2]`."""
     size, slots = len(obs), units[0]
     deltas, flipped, scratch, gradient = work
-    (_, smoothing, _, advantage), last = head, len(layers)
+    (_, smoothing, _, advantage, before), last = head, len(layers)
     if len(smoothing):
         _smooth(head, smoothing.T, deltas[-2], deltas[-3], size)
     if advantage:
@@ -259,7 +268,7 @@ def _backward(
                     row[i] += more[i]
     if grid is not None:
         _through_relu(deltas[0], slots[0], layers[0, INPUTS], size)
-        _grid_gradient(grid, obs, deltas[0], scratch[0], gradient)
+        _grid_gradient(grid, obs[:, before:], deltas[0, before:], scratch[0], gradient)
 
 
 @vectorized
@@ -405,7 +414,7 @@ def forward_few(
         features = obs[i]
         if grid is not None:
             features = units[0, : layers[0, INPUTS]]
-            _convolve(grid, weights, obs[i], units[0])
+            _convolve(grid, head[BEFORE_GRID], weights, obs[i], features)
         for number, layer in enumerate(layers):
             x = units[layer[SOURCE], : layer[INPUTS]] if layer[SOURCE] else features
             _dense(weights[layer[AT] :], x, units[number + 1, : layer[OUTPUTS]], layer[KIND])

@@ -1,5 +1,6 @@
 """From an observation to a vector of features, with an encoder for each kind of space."""
 
+import copy
 import math
 from collections.abc import Iterator
 from typing import Any, Self
@@ -35,6 +36,19 @@ def example_batch(space: Space) -> Nest:
         return torch.as_tensor(np.full((2, *leaf.shape), getattr(leaf, "start", 0), leaf.dtype))
 
     return map_leaves(example, leaf_spaces(space))
+
+
+def random_batch(space: Space, rng: np.random.Generator, rows: int) -> Nest:
+    """Return random observations, for comparing two ways to compute on them."""
+
+    def draw(leaf: Any) -> np.ndarray:
+        if leaf.dtype.kind == "f":
+            return rng.normal(size=(rows, *leaf.shape)).clip(leaf.low, leaf.high).astype(leaf.dtype)
+        leaf = copy.deepcopy(leaf)
+        leaf.seed(int(rng.integers(2**31)))
+        return np.array([leaf.sample() for _ in range(rows)], leaf.dtype)
+
+    return map_leaves(draw, leaf_spaces(space))
 
 
 def make_encoder(space: Space, config: AgentConfig, is_flat: bool = False) -> nn.Module:

@@ -43,7 +43,10 @@ def holds_pixels(space: Any) -> bool:
 
 def has_units(space: Any, config: AgentConfig) -> bool:
     """Return whether the space's values are to be standardised."""
-    return config.scaling and isinstance(space, spaces.Box) and space.dtype != bool
+    if not (config.scaling and isinstance(space, spaces.Box)):
+        return False
+    are_flags = space.dtype.kind != "f" and space.low.min() == 0 and space.high.max() == 1
+    return not are_flags
 
 
 def with_differences(stacks: Tensor, gain: int, grey: int) -> Tensor:

@@ -63,7 +63,9 @@ class QNetwork(nn.Module):
                 "to 'quantile', or raise max_joint_actions."
             )
         has_values = not (is_categorical or config.cloning)
-        self.scaling = ValueScaling() if config.scaling and has_values else None
+        self.scaling = (
+            ValueScaling(bool(config.ensemble)) if config.scaling and has_values else None
+        )
         self.prior = None
         if config.ensemble:
             flat = make_encoder(space, config, is_flat=True)
@@ -160,7 +162,8 @@ class QNetwork(nn.Module):
     @property
     def tensors(self) -> list[Tensor]:
         """All that the target network copies."""
-        return [*self.parameters(), *self.buffers()]
+        buffers = [tensor for name, tensor in self.named_buffers() if not name.startswith("head.")]
+        return [*self.parameters(), *buffers]
 
     def training_mode(self) -> AbstractContextManager:
         """Turns on a user's dropout and the like, and lets spectral norms follow the weights."""

@@ -11,6 +11,10 @@ VALUE_RATE = 0.1
 LEAST_DEVIATION = 0.02  # Of the values, as a share of the largest reward.
 
 
+# An ensemble's priors have that deviation too, and must outweigh what this many steps cost.
+STEPS_OF_COST = 100
+
+
 class InputScaling(nn.Module):
     """Standardises features. One that has never moved is read as 0, whatever it shows later.
 
@@ -48,7 +52,11 @@ class InputScaling(nn.Module):
         variance = (1 - rate) * (self.variance.numpy(force=True) + rate * shift**2)
         variance += rate * offsets.var(axis=0)
         gain = np.divide(1, np.sqrt(variance), out=np.zeros_like(variance), where=variance > 0)
-        for name, value in {"mean": mean + rate * shift, "variance": variance, "gain": gain}.items():
+        for name, value in {
+            "mean": mean + rate * shift,
+            "variance": variance,
+            "gain": gain,
+        }.items():
             getattr(self, name).copy_(torch.from_numpy(value))
         self.fits += 1
 
@@ -61,8 +69,9 @@ class ValueScaling(nn.Module):
 
     statistics: Tensor  # The mean and deviation of the TD targets, and the largest reward so far.
 
-    def __init__(self) -> None:
+    def __init__(self, has_priors: bool) -> None:
         super().__init__()
+        self._steps_of_cost = STEPS_OF_COST * has_priors
         self.register_buffer("statistics", torch.tensor([0.0, 1.0, 0.0]))
 
     def forward(self, outputs: Tensor) -> Tensor:
@@ -91,6 +100,7 @@ class ValueScaling(nn.Module):
         offsets = td_targets.astype(np.float64) - mean
         shift = VALUE_RATE * offsets.mean()
         variance = (1 - VALUE_RATE) * deviation**2 + VALUE_RATE * (offsets**2).mean() - shift**2
-        new_deviation = max(variance**0.5, LEAST_DEVIATION * new_largest)
+        costs = -self._steps_of_cost * np.minimum(reward, 0).mean().item()
+        new_deviation = max(variance**0.5, LEAST_DEVIATION * new_largest, costs)
         self.statistics.copy_(torch.tensor([mean + shift, new_deviation, new_largest]))
         return deviation / new_deviation, -shift / new_deviation

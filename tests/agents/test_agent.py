@@ -3,7 +3,6 @@ import itertools
 import pickle
 from pathlib import Path
 
-import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -315,8 +314,8 @@ def test_building_an_agent_leaves_torchs_generator_alone():
 
 
 def test_bad_input():
-    with pytest.raises(ValueError, match="continuous"):
-        DQN(BOX, gym.make("Pendulum-v1").action_space)
+    with pytest.raises(ValueError, match="no bounds"):
+        DQN(BOX, spaces.Box(-np.inf, np.inf, (1,)))
     with pytest.raises(ValueError, match="was built for"):
         DQN(BOX, THREE).act(np.zeros(4))
     with pytest.raises(ValueError, match="not in Discrete"):

@@ -93,10 +93,12 @@ def test_a_pt2_holds_no_pickle():
 def test_the_command_exports_a_run_with_its_statistics(capsys):
     result = train(**QUICK, wrappers=["gymnasium.wrappers:NormalizeObservation"])
     code, said, _ = relive(capsys, "export", result.folder, "--out", "policy.pt2")
-    assert code == 0 and "relive_env_setup" in said
+    assert code == 0 and "checked it against the agent" in said
     extra = {"relive_env_setup": ""}
     values = torch.export.load("policy.pt2", extra_files=extra).module()(torch.ones(1, 4))
-    np.testing.assert_allclose(values, result.agent.values(np.ones((1, 4))), atol=1e-5)
+    table = result.agent.env_setup["statistics"][0]
+    seen = (np.ones((1, 4)) - table["mean"]) / np.sqrt(table["var"])
+    np.testing.assert_allclose(values, result.agent.values(seen), atol=1e-4)
     assert json.loads(extra["relive_env_setup"]) == result.agent.env_setup
     assert ".onnx or .pt2" in relive(capsys, "export", result.folder, "--out", "policy.zip")[2]
     assert not Path("policy.zip").exists()

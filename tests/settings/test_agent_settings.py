@@ -30,7 +30,7 @@ on_both_paths = pytest.mark.parametrize("fused", [False, True])
 
 def make_agent(space=VECTOR, actions=2, **settings):
     """It has no hidden layer unless it is given one."""
-    config = AgentConfig(**{"hidden": ()} | settings)
+    config = AgentConfig(**{"hidden": (), "loss": "huber"} | settings)
     return DQN(space, spaces.Discrete(actions), config, seed=0)
 
 

@@ -75,7 +75,9 @@ def test_a_run_that_never_saw_a_reward(capsys, kwargs):
 
 
 def test_values_that_diverge():
-    assert "diverge" in findings(Runaway, learning_rate=0.03, target_every=8, steps=800)
+    assert "diverge" in findings(
+        Runaway, scaling=False, layer_norm=False, learning_rate=0.03, target_every=8, steps=800
+    )
 
 
 def test_one_action_is_named_as_the_env_names_it():

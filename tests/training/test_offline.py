@@ -147,8 +147,8 @@ def test_what_makes_no_sense_offline_is_refused_by_name(settings, message):
 
 def test_frames_that_a_run_has_stacked_are_not_stacked_again():
     logged = train(**QUICK, frame_stack=2).folder
-    with pytest.raises(RunError, match="stacked already"):
-        train(**SHORT, preload=str(logged), frame_stack=2)
+    result = train(**SHORT, preload=str(logged), frame_stack=2)
+    assert result.memory.sample(1).obs.shape == (1, 2, 4)
 
 
 def test_it_warns_that_a_memory_cannot_say_which_numbers_are_discrete():

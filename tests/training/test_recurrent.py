@@ -45,7 +45,7 @@ def test_it_recalls_a_cue_wherever_it_is_played_and_plain_dqn_cannot(capsys):
     assert evaluate(agent, env, episodes=20) == [1] * 20
     assert [EXAMPLE["play"](agent, env, seed) for seed in range(20)] == [1] * 20
     assert "mean 1 over 100" in relive(capsys, "eval", result.folder)[1]
-    assert "state of 16 floats" in relive(capsys, "export", result.folder, "--out=a.pt2")[1]
+    assert "a state of 16 floats" in relive(capsys, "export", result.folder, "--out=a.pt2")[1]
 
 
 @pytest.mark.setting("recurrent_units")

@@ -34,7 +34,7 @@ def test_an_actors_first_priorities_come_from_the_learners_weights_in_both_netwo
 def test_demonstrations_are_annealed_too(batches):
     filled(Count(10**6, pay=5), 100).save("shown")
     horizon = {"anneal_steps": 10**9, "n_step_start": 3, "gamma_start": 0.5, "n_step": 1}
-    train(lambda: Count(9, pay=1), **QUICK, **horizon, preload="shown", demonstration_share=0.5)
+    train(lambda: Count(9, pay=1), **QUICK | horizon, preload="shown", demonstration_share=0.5)
     assert max(batch.reward.max() for batch in batches) == pytest.approx(5 * (1 + 0.5 + 0.25))
 
 

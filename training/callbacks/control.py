@@ -2,6 +2,7 @@
 
 import time
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 from ...agents.devices import limit_compiled_threads, sleeping_between_operations
@@ -28,20 +29,25 @@ class LearningRate(Callback):
 
 
 class Horizon(Callback):
-    """Settles an automatic gamma and n_step, in the last step before learning starts."""
+    """Settles what follows from the warm-up, and keeps exploring until there is a reward."""
 
     def on_start(self, run: Run) -> None:
         self.on_step(run)
 
     def on_step(self, run: Run) -> None:
-        config = run.config
-        if run.step <= config.learning_starts < run.step + config.num_envs:
-            rewards = run.memory.rows.table["reward"][run.memory.rows.all_slots()]
+        config, step = run.config, run.step
+        if step <= config.learning_starts < step + config.num_envs:
             longest = run.counters.longest_episode
-            config = automatic.after_the_warm_up(config, run.player, rewards, longest)
-            run.config = run.loop.config = run.loop.sampler.config = config
+            config = automatic.after_the_warm_up(config, run.player, run.memory, longest)
             for memory in run.loop.sampler.memories:
                 memory.gamma, memory.n_step = config.gamma, config.n_step
+        is_waiting = step - config.epsilon_delay <= config.log_every + config.num_envs
+        if is_waiting and times_due(config.log_every, step - config.num_envs, step) and step:
+            config = automatic.until_a_reward(config, run.memory, step)
+        if config is not run.config:
+            run.config = run.loop.config = run.loop.sampler.config = config
+            if not config.explorer:
+                vars(run.loop.explorer)["epsilon"] = partial(schedules.epsilon, config)
             files.write_config(run.own_folder(), config)
 
 

@@ -25,13 +25,14 @@ class Callbacks:
     def __init__(
         self,
         loop: Loop,
-        evaluator: Evaluator,
+        evaluators: tuple[Evaluator, Evaluator],
         users: list[Callback],
+        matches: Callback | None,
         stops: StopRequests,
         quiet: bool,
     ) -> None:
         config = loop.config
-        self.validation = Validation(evaluator)
+        self.validation = Validation(evaluators[0])
         self.checkpoints = Checkpoints()
         metrics, resets, theirs = Metrics(), Resets(), UsersCallbacks(users, config)
         progress = None if quiet else Progress()
@@ -41,12 +42,13 @@ class Callbacks:
             config.learning_rate_steps and LearningRate(),
             loop.player.statistics and FreshStatistics(),
             metrics,
-            {"gamma", "n_step"} & set(config.automatic) and Horizon(),
+            config.automatic and Horizon(),
             config.tensorboard and TensorBoard(),
             progress,
             progress and TimeForecast(),
             not config.has_an_env and HeldOut(),
             Status(),
+            matches,
             users and theirs,
             self.validation,
             config.reset_every and resets,
@@ -62,6 +64,8 @@ class Callbacks:
             "resets": resets,
             "callbacks": theirs,
         }
+        self.saved |= {"matches": matches} if matches else {}
+        self.matches: Any = matches
         self._to_close = [callback for callback in callbacks if hasattr(callback, "close")]
 
         def while_playing(finished: int) -> None:
@@ -69,7 +73,8 @@ class Callbacks:
             if progress:
                 progress.while_playing(loop.counters.step, finished)
 
-        evaluator.while_playing = while_playing
+        for evaluator in evaluators:
+            evaluator.while_playing = while_playing
 
     def close(self) -> None:
         """Close those that hold a file, a screen or threads."""

@@ -4,14 +4,17 @@ import math
 import statistics
 from typing import Any
 
+import numpy as np
+
 from ...configs import Config
-from ..envs.player import Episode
+from ..envs.player import Episode, first_seeds
 from ..evaluation import Evaluator, count_cuts, info_means
 from ..run import Run
 from ..schedules import PLAY_OFF, VALIDATION, generator, times_due
 from .base import Callback
 
 RECENT_EPISODES = 10
+PLAY_OFF_EPISODES = 50
 STATE = (
     "validated_at",
     "recent_returns",
@@ -95,32 +98,31 @@ class Validation(Callback):
     def go_back_to_best(self, run: Run) -> None:
         """Give the agent the best weights, once the last ones have had their turn too.
 
-        If the best no longer repeat their score, the env has changed since, so earlier scores say
-        nothing. The two then meet on the same new episodes.
+        The best of many validations has had luck, and its env may have changed since. So it meets
+        the last agent on the same new episodes, and must win by more than their noise.
         """
-        if not self.best_weights:
+        if not self.best_weights or self.best_step == run.step:
             return
         last = _weights_and_statistics(run)
-        best = self.best_weights, self.best_statistics
-        may_have_changed = self.best_step != run.step and (
-            run.config.callbacks or not run.player.is_atari
-        )
-        if (
-            may_have_changed
-            and self._score(run, best, VALIDATION, self.best_step) != self.best_return
-        ):
-            scores = [self._score(run, each, PLAY_OFF, run.step) for each in (best, last)]
-            if scores[1] >= scores[0]:
+        if run.player.is_atari and not run.config.callbacks:  # The protocols have no play-off.
+            if self.validated_at < run.step:
+                self._validate(run)
+        else:
+            config = run.config
+            count = max(config.validation_episodes, min(config.eval_episodes, PLAY_OFF_EPISODES))
+            seeds = first_seeds(generator(config, PLAY_OFF, run.step), count)
+            ours = self._returns(run, last, seeds)
+            leads = self._returns(run, (self.best_weights, self.best_statistics), seeds) - ours
+            if leads.mean() <= leads.std() / math.sqrt(count):
                 self.best_step = run.step
                 self.best_weights, self.best_statistics = last
-        elif self.validated_at < run.step:
-            _give(run, *last)
-            self._validate(run)
         _give(run, self.best_weights, self.best_statistics)
 
-    def _score(self, run: Run, agent: tuple[Any, Any], *stream: Any) -> float:
+    def _returns(self, run: Run, agent: tuple[Any, Any], seeds: list[int]) -> np.ndarray:
         _give(run, *agent)
-        return self._play(run, *stream)[0]
+        rng = np.random.default_rng(seeds)
+        played = self._evaluator.play(run.agent, rng, len(seeds), seeds=seeds)
+        return np.array([episode.total_reward for episode in played])
 
     def state_dict(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in STATE}

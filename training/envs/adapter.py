@@ -2,10 +2,12 @@
 
 import dataclasses
 import pickle
+import random
 from contextlib import ExitStack
 from typing import Any, NoReturn
 
 import gymnasium as gym
+import numpy as np
 
 from ...memory.checks import MAX_REWARD
 from ...memory.hindsight import INFO, InfoLayout, pack_info
@@ -17,6 +19,7 @@ from .masks import Masks
 from .normalizing import Normalizers
 from .values import Observations, read_flag, read_reward, short
 
+GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 ENDING = "relive_ending"
 OLD_API = (
     "That is the old Gym API. In Gymnasium, reset(seed=None, options=None) returns (obs, info), "
@@ -53,7 +56,8 @@ class Adapter(gym.Wrapper):
         self.time_limit = layers.time_limit(env)
         self._observations = Observations(env.observation_space)
         self.info_layout: InfoLayout | None = None
-        self.keeps_info = False
+        self.keeps_info = self.watches_draws = self._has_drawn = False
+        self._undrawn: Any = None
         self.wrappers_that_log = layers.wrappers_that_log(env)
         self._normalizers = Normalizers(env)
         self._is_normalized = bool(self._normalizers)
@@ -90,6 +94,9 @@ class Adapter(gym.Wrapper):
         """The vector env's `options` are its own, and the env gets none."""
         if self._is_normalized:
             self._normalizers.before_reset(seed)
+        if self.watches_draws:
+            self._has_drawn = self._undrawn is not None and self.may_be_random()
+            self._undrawn = [*self._draws()[:2], np.random.default_rng(seed).bit_generator.state]
         try:
             result = self.env.reset(seed=seed)
             if not (isinstance(result, tuple) and len(result) == 2 and _is_info(result[1])):
@@ -161,6 +168,40 @@ class Adapter(gym.Wrapper):
         except (Exception, SystemExit):
             return False
         return not (isinstance(result, tuple) and len(result) == 2 and _is_info(result[1]))
+
+    def may_be_random(self) -> bool:
+        """Return whether the env has drawn a random number, or has a generator of its own."""
+        now = self._draws()
+        return self._has_drawn or now not in (self._undrawn, [*self._undrawn[:2], None])
+
+    def _draws(self) -> list[Any]:
+        """Return the state of the global generators and the env's, or `self` for any other."""
+        own = [value for value in sharing.held_by(self.env) if isinstance(value, GENERATORS)]
+        usual = vars(self.env.unwrapped).get("_np_random")
+        others = [self for generator in own if generator is not usual]
+        return [
+            hash(random.getstate()),
+            str(np.random.get_state()),
+            usual and usual.bit_generator.state,
+            *others,
+        ]
+
+    # A vector env reaches these for `run.envs`, even in another process.
+
+    def has_users_attribute(self, name: str) -> bool:
+        """Return whether the env or one of the user's wrappers has the attribute."""
+        return self.env.has_wrapper_attr(name)
+
+    def users_attribute(self, name: str) -> Any:
+        """Return that attribute."""
+        return self.env.get_wrapper_attr(name)
+
+    def users_call(self, name: str, arguments: Any, options: dict[str, Any]) -> Any:
+        """Call it, if it is a method."""
+        found = self.users_attribute(name)
+        return found(*arguments, **options) if callable(found) else found
+
+    assignment = property(lambda self: None, lambda self, pair: self.env.set_wrapper_attr(*pair))
 
     def call_normalizers(self, method: str, *arguments: Any) -> Any:
         """Lets a vector env reach `Normalizers`, even in another process."""

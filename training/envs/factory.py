@@ -16,6 +16,7 @@ from ...memory import ReplayMemory
 from ...memory.hindsight import INFO
 from ...wrappers import atari, capture
 from ...wrappers.atari_pipeline import for_learning
+from ...wrappers.capturing import is_a_game
 from ...wrappers.spaces import ARRAY_SPACES
 from .. import user_code
 from ..errors import EnvError, RunError, describe
@@ -37,6 +38,8 @@ class EnvFactory:
         config: Its name, keyword arguments, wrappers and time limit.
         given: A function or an env from Python, which stands in for the name.
         render: Whether it should draw itself.
+        is_users_choice: Whether the user named it for evaluation, so that its loggers may run.
+        is_scored: Whether a game's other seats are played at random, and not by the agent.
         wants_wrapper: Takes the name of each wrapper and the layers that the env came with, and
             says whether to apply it. By default, all are applied.
     """
@@ -44,6 +47,8 @@ class EnvFactory:
     config: Config
     given: EnvFunction | gym.Env | None = None
     render: bool = False
+    is_users_choice: bool = False
+    is_scored: bool = False
     wants_wrapper: Callable[[str, list[Any]], bool] | None = None
 
     @property
@@ -56,6 +61,16 @@ class EnvFactory:
         if finding.is_worker():
             vector.ignore_signals()
         env = self._unwrapped()
+        if is_a_game(env):
+            from .games import Turns  # It needs PettingZoo.
+
+            env = Turns(env, self.config.mask_key)
+            env.opponent = env.random_move if self.is_scored and not env.is_team else None
+            if self.config.wrappers or self.config.frame_stack > 1 or self.config.async_envs:
+                raise EnvError(
+                    "wrappers, frame_stack and async_envs are for Gymnasium envs. Wrap a game in "
+                    "the function that makes it, as with SuperSuit."
+                )
         present = layers_of(env)
         for entry in self.config.wrappers:
             if not self.wants_wrapper or self.wants_wrapper(user_code.name_in(entry), present):
@@ -66,17 +81,19 @@ class EnvFactory:
         env = _without_text(env)
         if self.config.max_episode_steps:
             env = gym.wrappers.TimeLimit(env, self.config.max_episode_steps)
-        return Adapter(env, self.config.mask_key, closes_env=not isinstance(self.given, gym.Env))
+        return Adapter(env, self.config.mask_key, closes_env=not is_an_env(self.given))
 
-    def _unwrapped(self) -> gym.Env:
+    def _unwrapped(self) -> Any:
         config = self.config
-        if isinstance(self.given, gym.Env):
+        if is_an_env(self.given):
             if config.env_kwargs:
                 raise RunError(
                     "an env object takes no env_kwargs. Give its class or its id instead."
                 )
             return self.given
-        maker = self.given or finding.find_maker(config.env, config.max_episode_steps, self.render)
+        maker: Any = self.given or finding.find_maker(
+            config.env, config.max_episode_steps, self.render
+        )
         try:
             with warnings.catch_warnings():
                 # MinAtar's v0 is another action set, and the one with published scores.
@@ -90,9 +107,14 @@ class EnvFactory:
         return env
 
 
+def is_an_env(env: Any) -> bool:
+    """Return whether it is an env or a game, and not a function that makes one."""
+    return isinstance(env, gym.Env) or is_a_game(env)
+
+
 def require_one_env(env: Any, start: str) -> None:
     """Refuse anything but a Gymnasium Env, with advice that suits what it is."""
-    if isinstance(env, gym.Env):
+    if is_an_env(env):
         return
     if hasattr(env, "num_envs"):
         advice = "Give one env, or a function that makes one, and set num_envs"
@@ -226,6 +248,10 @@ def _are_separate(factory: EnvFactory, envs: list[Adapter]) -> bool:
 
 def capture_copies(copies: VectorEnv, config: Config, memory: ReplayMemory, seeds: Any) -> Any:
     """Wrap the copies, so that their steps and any action masks are remembered."""
+    if game_in(copies):
+        from .games import PlayersCapture
+
+        return PlayersCapture(copies, memory, config.clip_rewards)
     has_masks = bool(config.mask_key) and config.mask_key in copies.reset(seed=seeds)[1]
     stores_masks = has_masks and _can_hold_masks(memory, config.mask_key)
     # A hook also makes the wrapper keep each `info`, in which the player finds the masks.
@@ -240,6 +266,12 @@ def capture_copies(copies: VectorEnv, config: Config, memory: ReplayMemory, seed
         state_keys=[config.mask_key] if stores_masks else [],
         info_keys=[INFO] if copies.unwrapped.get_attr("info_layout")[0] else [],  # type: ignore[attr-defined]
     )
+
+
+def game_in(copies: Any) -> Any:
+    """Return the first copy's `Turns`, if a vector env's copies are games."""
+    first = [env.unwrapped for env in getattr(copies.unwrapped, "envs", ())[:1]]
+    return next((env for env in first if is_a_game(getattr(env, "game", None))), None)
 
 
 def _can_hold_masks(memory: ReplayMemory, mask_key: str) -> bool:

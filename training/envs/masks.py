@@ -109,7 +109,8 @@ class Masks:
     def _fits(self, name: str, value: Any) -> bool:
         with suppress(ValueError, TypeError, LookupError):
             return bool(
-                VAGUE_NAME.search(name) and Actions(self._env.action_space).legal(value, 1).size
+                VAGUE_NAME.search(name)
+                and Actions(self._env.action_space).legal(value, 1) is not None
             )
         return False
 

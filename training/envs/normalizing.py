@@ -5,6 +5,7 @@ grown by a hundredth, what they have seen is pooled and handed back to all of th
 same when the copies are in other processes.
 """
 
+from itertools import takewhile
 from typing import Any
 
 import gymnasium as gym
@@ -36,6 +37,11 @@ class Normalizers:
             for kind, attribute in ATTRIBUTES.items()
             if isinstance(layer, kind)
         ]
+        outer = takewhile(lambda layer: not _normalizes(layer), layers_of(env))
+        is_last = not any(_changes_observations(layer) for layer in outer)
+        self._epsilons = [
+            layer.epsilon for layer in layers_of(env) if _normalizes(layer) and is_last
+        ]
         self._were_updating = [layer.update_running_mean for layer, _ in self._layers]
         self._reward_layers = [layer for layer, name in self._layers if name == "return_rms"]
         self._history: dict[str, Any] = {"pooled": {}}
@@ -48,6 +54,18 @@ class Normalizers:
     def statistics(self) -> Statistics:
         """This copy's own."""
         return [{"of": name} | vars(getattr(layer, name)) for layer, name in self._layers]
+
+    def epsilons(self) -> list[float]:
+        """Return that of each `NormalizeObservation`, or none if a wrapper follows them."""
+        return self._epsilons
+
+    def pass_through(self) -> None:
+        """Leave observations as the env gave them, for a user's own rule."""
+        self.freeze()
+        for layer, name in self._layers:
+            if name == "obs_rms":
+                ones = np.ones_like(layer.obs_rms.mean)
+                _fill(layer.obs_rms, {"mean": 0 * ones, "var": ones - layer.epsilon, "count": 1})
 
     def take(self, statistics: Statistics) -> None:
         """Replace this copy's statistics."""
@@ -99,6 +117,14 @@ class Normalizers:
     def _set(self, statistics: Statistics) -> None:
         for (layer, name), table in zip(self._layers, statistics, strict=True):
             _fill(getattr(layer, name), table)
+
+
+def _normalizes(layer: Any) -> bool:
+    return isinstance(layer, gym.wrappers.NormalizeObservation)
+
+
+def _changes_observations(layer: Any) -> bool:
+    return isinstance(layer, gym.ObservationWrapper | gym.wrappers.FrameStackObservation)
 
 
 def _unlike_training(then: int, now: int) -> str:

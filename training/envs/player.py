@@ -8,17 +8,22 @@ import copy
 import warnings
 import zlib
 from collections import deque
+from collections.abc import Sequence
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ...agents import DQN, Explorer
+from ...configs import Config
 from ...memory.nest import Nest, leaves, map_leaves
 from ...memory.sequences import STATE
 from ...wrappers.atari_pipeline import allow_swallowed_fire
 from ..errors import EnvWarning
 from .adapter import ENDING, Ending
+from .factory import game_in
 from .normalizing import SharedStatistics
+from .steering import Envs
 
 # A seeded reset reloads an Atari game, which takes as long as a thousand steps.
 ATARI_STEPS_PER_SEED = 10_000
@@ -63,13 +68,18 @@ def _new_seed(rng: np.random.Generator) -> int:
 
 
 class Player:
-    """Plays a captured vector env. The seed of every reset comes from `rng`."""
+    """Plays a captured vector env. Episodes take their seeds from `seeds`, and then from `rng`."""
 
-    def __init__(self, env: Any, rng: np.random.Generator, mask_key: str) -> None:
+    def __init__(
+        self, env: Any, rng: np.random.Generator, mask_key: str, seeds: Sequence[int] = ()
+    ) -> None:
+        self._next_seeds = deque(seeds)
+        self.last_actions: Nest = None
         self.env = env
         self.rng = rng
         self.count: int = env.num_envs
         self.is_atari: bool = env.is_atari
+        self.game = game_in(env)
         self.obs: Nest = None
         self.last_outcome: tuple = ()  # The rewards, both flags and the info of the last step.
         self.returns = np.zeros(self.count)
@@ -80,16 +90,24 @@ class Player:
         self.state: np.ndarray | None = None  # A recurrent agent's, before it has seen `obs`.
         self._next_state: np.ndarray | None = None  # After it has, until the step is taken.
         self._mask_key = mask_key
-        self._steps_per_seed = ATARI_STEPS_PER_SEED if self.is_atari else 0
+        self._steps_per_seed = ATARI_STEPS_PER_SEED if self.is_atari and not seeds else 0
+        self.envs = Envs(None, "nothing trains here")
         self.statistics = SharedStatistics(None)
         self._can_replay = False
         self._actions: deque[list[Any]] = deque()  # Those since the oldest seeded reset.
         self._checksums = [0] * self.count  # Of all that each env has shown since its own.
         self._may_swallow_fire = False  # A run that release 1 began goes on as it started.
 
-    def train_with(self, agent: DQN) -> None:
+    def train_with(self, agent: DQN, config: Config) -> None:
         """From now on, keep what a checkpoint needs, and pool any wrappers' statistics."""
         self.statistics = SharedStatistics(None if self.is_atari else self.env.unwrapped)
+        refusals = {
+            "the envs are in the actors": config.actors,
+            "a game's copies are no Gymnasium envs": self.game,
+            "an offline run steps no env": config.offline,
+            "an Atari game runs inside its emulator": self.is_atari,
+        }
+        self.envs = Envs(self.env.unwrapped, next(filter(refusals.get, refusals), ""))
         self._can_replay = True
         self._choices, self._inputs = agent.actions, agent.inputs
 
@@ -109,7 +127,7 @@ class Player:
 
     def new_seed(self) -> int:
         """A seed for the next episode."""
-        return _new_seed(self.rng)
+        return self._next_seeds.popleft() if self._next_seeds else _new_seed(self.rng)
 
     def play(
         self, agent: DQN, explorer: Explorer, step: int = 0, rng: np.random.Generator | None = None
@@ -153,7 +171,8 @@ class Player:
         self.state = self._next_state
         self.last_outcome = (reward, terminated, truncated, info)
         self.returns += reward
-        self.clock += 1
+        self.last_actions = actions
+        self.envs.clock = self.clock = self.clock + 1
         if not (self.is_atari or ENDING in info):  # This is far quicker than a look at the flags.
             return []
         return (terminated | truncated).nonzero()[0].tolist()
@@ -201,7 +220,9 @@ class Player:
 
     def state_dict(self) -> dict[str, Any]:
         """The seeds and actions of the open episodes, and what they should lead to."""
+        self.envs.shorten(self.clock - len(self._actions))
         return {
+            "steering": list(self.envs.history),
             "generator": self.rng.bit_generator.state,
             "clock": self.clock,
             "seeds": list(self.seeds),
@@ -215,14 +236,18 @@ class Player:
             "recurrent_state": copy.copy(self.state),
         }
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: dict[str, Any], is_same_env: bool = False) -> None:
         """Replay the open episodes. A copy that does not repeat itself starts a new one."""
         self._may_swallow_fire = state["may_swallow_fire"]
         if self.is_atari and self._may_swallow_fire:
             allow_swallowed_fire(self.env)
         self.env.recording = False
         self.statistics.begin_replay(state["statistics"])
-        astray = self._replay(state)
+        self.envs.history = list(state["steering"])
+        # An env that was only borrowed has had its methods called already.
+        changes = [entry for entry in state["steering"] if entry[1] == "set" or not is_same_env]
+        astray = self._replay(state, changes)
+        self.envs.clock = self.clock
         self.statistics.end_replay()
         self.env.recording = True
         self.state = copy.copy(state["recurrent_state"])
@@ -243,13 +268,16 @@ class Player:
             )
             self.reset({i: self.new_seed() for i in sorted(astray)})
 
-    def _replay(self, state: dict[str, Any]) -> set[int]:
+    def _replay(self, state: dict[str, Any], changes: list[list[Any]]) -> set[int]:
         """Each copy idles until its seeded reset, as all step together. Returns those astray."""
         seeded_at = np.array(state["seeded_at"])
         astray: set[int] = set()
         idle_rng = np.random.default_rng(0)
         self.clock = state["clock"] - len(state["actions"])
+        by_clock = {at: list(own) for at, own in groupby(changes, lambda entry: entry[0])}
+        self.envs.repeat([entry for entry in changes if entry[0] < self.clock])
         self.reset(dict(enumerate(state["seeds"])))
+        self.envs.repeat(by_clock.get(self.clock, []))
         for recorded in map(np.array, state["actions"]):
             replaying = seeded_at <= self.clock
             replaying[list(astray)] = False
@@ -267,6 +295,7 @@ class Player:
                 seeds[i] = state["seeds"][i]
             if seeds:
                 self.reset(seeds)
+            self.envs.repeat(by_clock.get(self.clock, []))
         self._actions = deque(state["actions"])
         return astray
 

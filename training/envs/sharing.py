@@ -16,6 +16,7 @@ from gymnasium.utils import EzPickle
 from ...agents.actions import Actions
 from ...agents.inputs import Inputs
 from ...memory.nest import leaves
+from ...wrappers.capturing import is_a_game
 from ..errors import EnvError, RunError
 from .layers import RECORDERS, layers_of
 
@@ -41,7 +42,7 @@ class SharedEnv(EnvError):
 @contextmanager
 def claim(env: gym.Env) -> Iterator[None]:
     """Refuse an env that is being played already, or that is built around one that is."""
-    held = [value for value in _held_by(env) if isinstance(value, gym.Env)]
+    held = [value for value in held_by(env) if isinstance(value, gym.Env) or is_a_game(value)]
     ids = {id(part.unwrapped) for part in (env, *held)}
     if ids & _in_use:
         raise SharedEnv
@@ -52,7 +53,8 @@ def claim(env: gym.Env) -> Iterator[None]:
         _in_use.difference_update(ids)
 
 
-def _held_by(env: gym.Env) -> list[Any]:
+def held_by(env: gym.Env) -> list[Any]:
+    """Return the attributes of the env and of its wrappers."""
     return [value for layer in layers_of(env) for value in vars(layer).values()]
 
 
@@ -129,7 +131,7 @@ def random_play(env: gym.Env, seed: int, mask_key: str) -> Iterator[tuple[Any, l
 def copier(env: gym.Env) -> Callable[[], gym.Env]:
     """A function that makes deep copies of an env object as it is now."""
     advice = "Give a function that makes the env, as in lambda: MyEnv(), or set num_envs=1."
-    if isinstance(env.unwrapped, EzPickle):
+    if isinstance(env.unwrapped, EzPickle) and not is_a_game(env):
         raise RunError(f"a copy of this env would lose any change made to it since. {advice}")
     try:
         original = copy.deepcopy(env)

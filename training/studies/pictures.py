@@ -9,8 +9,9 @@ import numpy as np
 
 from .. import plots
 from ..plots import Picture
+from ..protocols import natural, short_names, split, varied
 from . import published
-from .rows import CURVE_POINTS, Row, group_names, grouped, natural, short_names, split, varied
+from .rows import CURVE_POINTS, Row, brief_names, group_names, grouped
 from .tables import number
 
 MOST_COLORS = 6  # More curves than this cannot be told apart in one panel.
@@ -32,16 +33,24 @@ def learning_curves(rows: list[Row]) -> list[Picture]:
 
 def draw_together(rows: list[Row]) -> Picture:
     """A panel for each env and length that has few groups, with a colour for each."""
-    names = group_names(rows)
+    names = brief_names(rows)[1]
     panels = [runs for runs in _panels(rows) if not _is_crowded(runs)]
     across = max(1, min(3, len(panels)))
     down = max(1, math.ceil(len(panels) / across))
-    size = (max(6.0, 3.9 * across), 4.0 if across == 1 else 3.3 * down)
+    legend = max(
+        (sum(1 + len(names[g]) // 55 for g in {r.group for r in p}) for p in panels), default=0
+    )
+    size = (max(6.0, 3.9 * across), (3.2 + 0.18 * legend) * down)
     figure = Picture(figsize=size, layout="constrained")
     for place, runs in enumerate(panels, 1):
         axes = figure.add_subplot(down, across, place)
         for color, (group, seeds) in enumerate(grouped(runs, lambda row: row.group).items()):
             _draw_seeds(axes, seeds, f"C{color}", textwrap.fill(names[group], 55))
+        for name, own in grouped(rows, lambda row: (row.protocol, row.env)).items():
+            if name[0].startswith("baseline:") and name[1] == runs[0].env:
+                axes.axhline(
+                    own[0].score or 0, color="k", linestyle="--", label=plots.as_text(name[0])
+                )
         plots.style(axes, runs[0].env[-45:])
         axes.set_xlabel("steps", fontsize=8, loc="right")
         axes.legend(fontsize=8, frameon=False, loc="upper left", bbox_to_anchor=(0, -0.12))

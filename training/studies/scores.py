@@ -38,7 +38,9 @@ __all__ = [
 def unstarted(config: Config, error: str = "", preset: str = "") -> Row:
     """The row of a run that has no score yet, or that failed with `error`."""
     code = config.wrappers, config.rule, config.callbacks
-    for text in texts_in((config.env_kwargs, config.eval_env_kwargs, _arguments_in(code))):
+    for text in texts_in(
+        (config.env_kwargs, config.eval_env_kwargs, config.test_env_kwargs, _arguments_in(code))
+    ):
         if text:  # An error may quote it.
             error = re.sub(rf"(?<![^\W_]){re.escape(text)}(?![^\W_])", "...", error)
     row = Row(
@@ -84,7 +86,11 @@ def of_run(path: Path, error: str = "") -> list[Row]:
         )
         if summary.get("stopped_by") == "callback":  # It is no seed of the runs that went on.
             row = row._replace(steps=summary["steps"], curve=curve(episodes, summary["steps"] or 1))
-    return [*_earlier(row, config, metrics), row]
+    baselines = [
+        row._replace(protocol=f"baseline: {name}", score=mean, seconds=None, curve=(), label="")
+        for name, mean in (summary or {}).get("baselines", {}).items()
+    ]
+    return [*_earlier(row, config, metrics), *baselines * row.is_finished, row]
 
 
 def _earlier(row: Row, config: Config, metrics: list[dict[str, Any]]) -> Iterator[Row]:

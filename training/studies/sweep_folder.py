@@ -62,6 +62,7 @@ def named_sources(config: Config) -> dict[str, str]:
         config.explorer,
     )
     arguments = config.env_kwargs, config.eval_env_kwargs, config.preload, config.init_from
+    arguments += config.test_env, config.test_env_kwargs, config.baselines  # type: ignore[assignment]
     paths = [user_code.users_file(text) or text for text in texts_in((code, arguments))]
     paths += map(user_code.users_file, map(user_code.name_in, config.callbacks))  # type: ignore[arg-type]
     for data in filter(None, (config.preload, config.init_from)):

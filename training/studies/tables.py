@@ -3,6 +3,7 @@
 `games` has an array for each game, whose last axis is its seeds.
 """
 
+import html
 import statistics
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -10,8 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...wrappers.atari_pipeline import find_rom, game_ids
+from ..protocols import natural
 from . import published
-from .rows import CUT, Row, group_names, grouped, natural, shareable
+from .rows import CUT, Row, brief_names, group_names, grouped, shareable
 
 KINDS = {"last": "last evaluation", "best": "best, evaluated again", "training": "training return"}
 
@@ -51,7 +53,7 @@ def distinct(rows: list[Row]) -> list[Row]:
 
 def results(rows: list[Row]) -> Table:
     """A line for each group, env and length, with its seeds and the published score."""
-    names = group_names(rows)
+    shared, names = brief_names(rows)
     seeds = grouped(rows, lambda row: (row.group, row.env, row.steps))
     in_order = sorted(seeds.values(), key=lambda runs: (runs[0].env, natural(runs[0].protocol)))
     lines = [_result(runs, names[runs[0].group]) for runs in in_order]
@@ -61,7 +63,9 @@ def results(rows: list[Row]) -> Table:
     note = (
         "A published figure is shown only for the same env and number of steps, and the published "
         "settings, which fix the sticky actions and the kind of score. "
-        "A seed run twice counts once."
+        "A seed run twice counts once. The range is a 95% interval for the mean over seeds."
+        + f" All runs have {html.escape(shared)}."
+        * bool(shared)
     )
     columns = tuple(lines[0]) if lines else ()
     return Table("Scores", note, columns, [tuple(line.values()) for line in lines])
@@ -73,6 +77,8 @@ def _result(runs: list[Row], name: str) -> dict[str, Any]:
     scores = [run.score for run in finished if run.score is not None]
     seconds = [run.seconds for run in finished if run.seconds is not None]
     mean = statistics.fmean(scores) if scores else None
+    each = np.array(scores)[:, None]
+    low, high = paired_interval(each, np.zeros((1, 1))) if len(scores) > 1 else (None, None)
     theirs = published.figure(first.protocol, first.env, first.steps)
     return {
         "Env": first.env,
@@ -81,6 +87,8 @@ def _result(runs: list[Row], name: str) -> dict[str, Any]:
         "Score": KINDS.get(first.kind.removesuffix(CUT)),
         "Each seed": ", ".join(f"{run.seed}: {_score_or_status(run)}" for run in runs),
         "Mean": mean,
+        "from": low,
+        "to": high,
         "Human-normalised": None if mean is None else published.human_normalised(first.env, mean),
         "Published": theirs[0] if theirs else None,
         "Source": theirs[1] if theirs else "nothing published matches",
@@ -168,4 +176,26 @@ def interval(statistic: Callable[[Games], np.ndarray], games: Games) -> tuple[fl
     rng = np.random.default_rng(0)
     drawn = statistic([rng.choice(game, (RESAMPLES, len(game))) for game in games])
     low, high = np.percentile(drawn, [2.5, 97.5])
+    return float(low), float(high)
+
+
+def paired_interval(one: np.ndarray, other: np.ndarray) -> tuple[float, float]:
+    """Return a 95% bootstrap interval for the difference of two means over (seeds, episodes).
+
+    Both sides draw the same episodes again, and each draws its own seeds. Few seeds understate
+    their own spread, so the draws are widened as in Welch's t-test.
+    """
+    rng = np.random.default_rng(0)
+    offsets, variances, freedoms = np.zeros(RESAMPLES), [], []
+    for values in (one.mean(axis=0) - other.mean(axis=0), one.mean(axis=1), -other.mean(axis=1)):
+        if (count := len(values)) > 1 and values.var():
+            counts = rng.multinomial(count, np.full(count, 1 / count), RESAMPLES)
+            offsets += counts @ (values - values.mean()) / np.sqrt(count * (count - 1))
+            variances.append(values.var(ddof=1) / count)
+            freedoms.append(count - 1)
+    if variances:
+        shares = np.array(variances) / sum(variances)
+        freedom = 1 / (shares**2 / freedoms).sum()
+        offsets *= np.sqrt(freedom / rng.chisquare(freedom, RESAMPLES))
+    low, high = one.mean() - other.mean() + np.percentile(offsets, [2.5, 97.5])
     return float(low), float(high)

@@ -17,7 +17,7 @@ FAULTY = f"{TESTS}/envs.py:Faulty"
         ("train --env ALE/Pog-v5", "ALE/Pong-v5"),
         ("train rainbo", "Did you mean 'rainbow'"),
         ("train missing.toml", "not a file"),
-        ("train --env Pendulum-v1", "continuous"),
+        ("train --env Pendulum-v1 --action-bins 1", "at least 2"),
         ("train --env missing.py:make", "no file missing.py"),
         ("train --env missing:Env-v0", "cannot import missing"),
         ("train --env json:dump_s", "Did you mean 'dumps'"),

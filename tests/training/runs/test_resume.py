@@ -83,7 +83,13 @@ def test_a_solved_run_stops_until_it_is_asked_to_go_further():
 
 
 def test_validations_wait_for_the_training_return_across_resumes():
-    settings = QUICK | {"num_envs": 1, "validate_every": 100, "validate_above": 24}
+    settings = QUICK | {
+        "num_envs": 1,
+        "validate_every": 100,
+        "validate_above": 24,
+        "epsilon_hold": 1,
+    }
+    settings["epsilon_end"] = 1
     lines = files.read_metrics(in_legs("CartPole-v1", settings, range(150, 901, 150)).folder)
     returns, wanted, last = [], [], 0
     ends = {line["step"]: line["episode_return"] for line in lines if "episode_return" in line}

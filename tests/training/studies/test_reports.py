@@ -143,7 +143,7 @@ def test_labels_name_groups_of_their_own_and_the_protocol_finds_the_published_sc
         row(label="theirs", seed=1, status="failed"),
     ]
     made = tables.all_tables(rows)
-    shown = [(line[1], line[5], line[7]) for line in made["results"].lines]
+    shown = [(line[1], line[5], line[9]) for line in made["results"].lines]
     assert shown == [("ours", pytest.approx(22.2), 27.9), ("theirs", 0, 27.9)]
     assert [(line[0], line[3]) for line in made["aggregates"].lines] == [("ours", 2), ("theirs", 1)]
     assert [line[1] for line in made["incomplete"].lines] == ["theirs"]

@@ -241,7 +241,9 @@ def test_a_worker_whose_env_hangs_ends_after_its_sweep():
 def test_a_sweep_lists_its_runs_with_what_varies_and_the_best_first(workers_in_this_process):
     assert main(["sweep", "--vary=double=[true,false]", "--seeds", "0", "1", *flags(QUICK)]) == 0
     lines = list(csv.DictReader(Path("runs/sweep/runs.csv").read_text().splitlines()))
-    assert list(lines[0]) == ["folder", "seed", "double", "eval_cut_episodes", "final_score"]
+    assert (
+        list(lines[0])[:3] == ["folder", "seed", "double"] and list(lines[0])[-1] == "final_score"
+    )
     assert len(lines) == 4
     found = [summary(Path("runs/sweep", line["folder"]))["score"] for line in lines]
     assert [float(line["final_score"]) for line in lines] == found == sorted(found, reverse=True)

@@ -10,8 +10,8 @@ from relive.configs import load
 from relive.configs.files import to_toml
 from relive.training import train
 from relive.training.errors import RunError
+from relive.training.protocols import varied
 from relive.training.studies import estimate, plan, scores, sweep, worker
-from relive.training.studies.rows import varied
 
 BITS = f"{ROOT}/examples/bit_flipping.py:BitFlipping"
 OFFLINE = {"offline": True, "preload": "log.relive", "steps": 20, "hidden": [8]}
