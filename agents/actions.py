@@ -95,7 +95,7 @@ class Actions:
     def for_env(self, indices: Any) -> Nest:
         """Return a batch of the env's own actions. An export also calls this, with a tensor."""
         if self._is_own_number and type(indices) is np.ndarray:
-            return indices.astype(self.space.dtype)
+            return indices.astype(self.space.dtype, copy=False)
         places = self._choices(indices) + _like(indices, self._starts)
         spans = zip(leaves(self.leaf_spaces), [0, *self._ends], self._ends, strict=False)
         arrays = [

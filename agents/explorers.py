@@ -87,10 +87,11 @@ class EpsilonGreedy(Explorer):
         get_values, shape, legal, needs_values = question
         epsilon = self.epsilon(step) if callable(self.epsilon) else self.epsilon
         explores = rng.random(shape[:-1]) < epsilon
-        if explores.all() and not needs_values:
+        count = np.count_nonzero(explores)
+        if count == explores.size and not needs_values:
             return random_legal(shape, legal, rng)
         greedy = best_legal(get_values(), legal)
-        if not explores.any():
+        if not count:
             return greedy
         return np.where(explores, random_legal(shape, legal, rng), greedy)
 

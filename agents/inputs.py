@@ -112,6 +112,8 @@ class Inputs:
 
     def legal_now(self, obs: Nest, mask: Any, rows: int) -> np.ndarray | None:
         """As `legal`, for states in which the agent has to act."""
+        if mask is None and not (self._mask_in_obs or self._actions.has_parts):
+            return None
         legal = self.legal(obs, mask, rows)
         if legal is not None and not legal.any(axis=-1).all():
             raise ValueError("the action mask allows no action. End the episode in such a state.")

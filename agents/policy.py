@@ -39,6 +39,7 @@ class Policy:
     def __init__(self, agent: DQN) -> None:
         self.agent = agent
         self._spaces = leaf_spaces(agent.observation_space)
+        self._is_memoryless = not (agent.config.recurrent or isinstance(self._spaces, dict | tuple))
         self._stack: Nest = None
         self._state: np.ndarray | None = None
         self._is_new = np.ones(1, bool)  # For each env, whether it is at an episode's start.
@@ -53,7 +54,7 @@ class Policy:
         """Forget the episode. Call it as each one starts."""
         if ended is None:
             self._stack = self._state = None
-        else:
+        elif self._stack is not None:
             self._is_new = self._is_new | ended
 
     def __call__(self, obs: Nest, info: Any = None, *, player: str | None = None) -> Any:
@@ -89,6 +90,9 @@ class Policy:
         rng: np.random.Generator | None = None,
     ) -> Nest:
         """Return an action for each env of a vector, whose observations are already normalised."""
+        if self._is_memoryless and frames.shape[1:] == self._spaces.shape:
+            self._before = frames, None
+            return self.agent.act(frames, mask=mask, explorer=explorer, rng=rng)
         frames = map_leaves(lambda _, leaf: leaf, self._spaces, frames)  # In our order of keys.
         first, space = leaves(frames)[0], leaves(self._spaces)[0]
         if self._stack is None:

@@ -174,7 +174,7 @@ class Evaluator:
         """Take one step in every copy, with the settings of evaluation."""
         episodes = player.step(policy.act(player.obs, player.mask, self._explorer, player.rng))
         if episodes:
-            policy.reset(np.isin(np.arange(player.count), [episode.env for episode in episodes]))
+            policy.reset(np.bincount([episode.env for episode in episodes], None, player.count) > 0)
         if player.is_atari and not 0 < self.config.eval_max_steps < self._longest_game():
             return [
                 episode._replace(was_cut=False) for episode in episodes

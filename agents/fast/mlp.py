@@ -90,12 +90,17 @@ class MlpPath(TorchPath):
         self._slots = 1 + len(self._layers) + bool(advantage) + bool(len(actions.smoothing))
         self._widest = int(self._layers[:, : kernels.AT].max()) + 2  # The last two rows are spare.
         self._few_units = np.zeros((self._slots, self._widest), np.float32)
+        self._outputs = network.head.size
+        is_flat = len(network.head.shape) == 1
+        self._gives_values = is_flat and not network.scaling
         self._columns = 0  # The transitions that the following arrays have room for.
         self._units: list[np.ndarray] = []
         self._work: Any = None
         self._built = guard.blueprint(network)
         self._state = FlatState()
-        self._acting, self._rule, self._parts = Verdict(), Verdict(), Verdict()
+        self._acting, self._parts = Verdict(), Verdict()
+        self._rule_as_examined: dict[str, Any] = {}
+        self._rule_objection = ""
         self._learning = Verdict(watches_gradients=True)
         self._state.take_in(agent)
 
@@ -139,9 +144,14 @@ class MlpPath(TorchPath):
         """Return the fastest way to learn that equals torch's, and its description."""
         rule = agent.rule
         objection = self._objection_to_learning(agent)
-        is_mean = type(rule) is Mean and not (objection or guard.MEAN_RULE.replaced())
-        if is_mean and not self._rule.objection(self._examine_rule, agent, rule):
-            return self._whole_burst, "the compiled update, because the network is small"
+        if type(rule) is Mean and not (objection or guard.MEAN_RULE.replaced()):
+            if vars(rule) != self._rule_as_examined:
+                self._rule_objection, self._rule_as_examined = (
+                    self._examine_rule(agent),
+                    dict(vars(rule)),
+                )
+            if not self._rule_objection:
+                return self._whole_burst, "the compiled update, because the network is small"
         if objection := objection or self._parts.objection(self._examine_parts, agent):
             return super().learn, f"plain torch, because {objection}"
         return self._by_parts, f"compiled passes, with the rule {type(rule).__name__} in torch"
@@ -168,10 +178,16 @@ class MlpPath(TorchPath):
         return self._values(agent, obs)
 
     def _values(self, agent: "DQN", obs: Nest) -> np.ndarray:
-        features, head = self._features(agent.online, obs), agent.online.head
-        out = np.empty((len(features), head.size), np.float32)
-        kernels.forward_few(*self._network(ONLINE), features, self._few_units, out)
         network = agent.online
+        features = self._features(network, obs)
+        out = np.empty((len(features), self._outputs), np.float32)
+        weights = self._state.array()[ONLINE]
+        kernels.forward_few(
+            self._grid, self._layers, self._head, weights, features, self._few_units, out
+        )
+        if self._gives_values:
+            return out
+        head = network.head
         if network.prior:
             out += network.prior(on_device(obs, CPU)).numpy()
         if network.scaling:
@@ -222,8 +238,9 @@ class MlpPath(TorchPath):
         online = CompiledQFunction(self, agent.online, ONLINE, is_built_in(agent.rule))
         target = CompiledQFunction(self, agent.target, TARGET, is_built_in(agent.rule))
         loss, errors = agent._loss(online, target, batch)
-        parameters = [*self._state.parameters, *agent.rule.parameters()]
-        for tensor in (*parameters, *(outputs for _, _, outputs in online.passes)):
+        has_weights = agent.rule._parameters or agent.rule._modules
+        parameters = [*self._state.parameters, *(agent.rule.parameters() if has_weights else ())]
+        for tensor in parameters:
             tensor.grad = None
         loss.backward()
         gradient = self._gradient(online.passes)
@@ -266,7 +283,9 @@ class MlpPath(TorchPath):
 
     def _features(self, network: QNetwork, obs: Nest) -> np.ndarray:
         """Return a row for each observation: its parts' features, with any grid as it is."""
-        encoder = network.encoder
+        encoder = network._modules["encoder"]  # As an attribute, torch takes long to find it.
+        if type(encoder) is Flat and not (encoder.scaling or encoder.pixels):
+            return np.array(obs.reshape(len(obs), -1), np.float32, order="C")
         if not isinstance(encoder, Joined):
             return _features_of(encoder, obs)
         return np.concatenate([_features_of(*pair) for pair in encoder.pairs(obs)], axis=1)

@@ -357,8 +357,8 @@ def burst(
         _forward(grid, layers, head, state[0], seen, room, now)
         for i in range(size):
             row, now_total, next_total = start + i, ZERO, ZERO
-            for part, (first, choices, _) in enumerate(parts):
-                best = -1
+            for part in range(len(parts)):
+                first, choices, best = parts[part, 0], parts[part, 1], -1
                 for a in range(first, first + choices):
                     delta[a, i] = 0
                     is_legal = not len(legal) or legal[row, part, a - first]
@@ -372,8 +372,9 @@ def burst(
                 threshold if error > threshold else -threshold if error < -threshold else error
             )
             loss += factor * weight[row] * clipped * (error - clipped / 2)
-            for part, (first, _, _) in enumerate(parts):
-                delta[first + action[row, part], i] = -factor * weight[row] * clipped / size / count
+            gradient_of_row = -factor * weight[row] * clipped / size / count
+            for part in range(len(parts)):
+                delta[parts[part, 0] + action[row, part], i] = gradient_of_row
         _backward(grid, layers, head, state[0], seen, now, work)
         _optimize(state, gradient, steps + start // size + 1, settings)
     return loss / len(obs)
