@@ -45,6 +45,7 @@ nav:
   - Learn:
       - tutorial.md
       - deciding.md
+      - untuned.md
       - how-dqn-works.md
       - not-learning.md
       - coming-from.md

@@ -39,19 +39,19 @@ def find_device(name: str | torch.device) -> torch.device:
 
 
 def as_tensor(array: np.ndarray) -> Tensor:
-    """A tensor that shares the array's memory, where torch can."""
+    """Return a tensor that shares the array's memory, where torch can."""
     usable = array.flags.writeable and min(array.strides, default=0) >= 0
     return torch.from_numpy(array if usable else array.copy())
 
 
 def on_device(arrays: Nest, device: torch.device) -> Nest:
-    """The arrays as tensors of the same dtypes, so frames cross to a GPU as bytes."""
+    """Return the arrays as tensors of the same dtypes, so frames cross to a GPU as bytes."""
     tensors = map_leaves(lambda array: as_tensor(np.asarray(array)), arrays)
     return tensors if device.type == "cpu" else map_leaves(lambda t: t.to(device), tensors)
 
 
 def _find_runner() -> int:
-    """The address of OpenMP's function that runs a task on each thread, or 0."""
+    """Return the address of OpenMP's function that runs a task on each thread, or 0."""
     try:
         # The search starts at torch's library, so it finds the OpenMP that torch was linked with.
         runner = ctypes.CDLL(torch._C.__file__).GOMP_parallel
@@ -65,7 +65,7 @@ _own = threading.local()
 
 
 def on_every_thread(function: Callable[[], Any], threads: int = 0) -> None:
-    """For settings that each thread has its own of. Without OpenMP, only this thread calls it."""
+    """Call a function on each of torch's threads or, without OpenMP, on this one."""
     if not OPENMP:
         function()
         return
@@ -81,7 +81,10 @@ def use_threads(threads: int) -> None:
 
 
 def flush_denormals(flush: bool = True) -> None:
-    """Adam's averages decay into denormal numbers, on which many processors are very slow."""
+    """Let every thread treat denormal numbers as 0.
+
+    Adam's averages decay into denormal numbers, on which many processors are very slow.
+    """
     on_every_thread(lambda: torch.set_flush_denormal(flush))
 
 
@@ -94,7 +97,7 @@ def limit_compiled_threads(most: int) -> None:
 
 
 def compiled_threads() -> int:
-    """How many threads share the parts. No result depends on it."""
+    """Return how many threads share the parts. No result depends on it."""
     return min(torch.get_num_threads(), getattr(_own, "most", 0) or torch.get_num_threads())
 
 

@@ -53,7 +53,7 @@ class Transitions(NamedTuple):
     history: SequenceHistory | None = None
 
     def split(self, parts: int) -> list["Transitions"]:
-        """That many batches of equal size, in order."""
+        """Return that many batches of equal size, in order."""
         if parts == 1:
             return [self]
         size = len(self.action) // parts
@@ -75,7 +75,7 @@ class Inputs:
         self._mask_in_obs = isinstance(self._spaces, dict) and mask_key in self._spaces
 
     def batch_of(self, obs: Nest) -> tuple[Nest, int, bool]:
-        """`obs` with a batch axis, the length of that axis, and whether it came with one."""
+        """Return `obs` with a batch axis, the length of that axis, and whether it came with one."""
         is_plain = type(obs) is np.ndarray and obs.ndim and not self._is_nested
         if is_plain and [obs.shape[1:]] == self._shapes:
             return obs, len(obs), True
@@ -96,7 +96,10 @@ class Inputs:
         )
 
     def legal(self, obs: Nest, mask: Any, rows: int) -> np.ndarray | None:
-        """The legal actions, from `mask` or else from the observation. None if all are legal."""
+        """Return the legal actions, from `mask` or else from the observation.
+
+        None if all are legal.
+        """
         return self._actions.legal(self.mask_in(obs) if mask is None else mask, rows)
 
     def mask_in(self, obs: Nest) -> Nest:
@@ -111,7 +114,7 @@ class Inputs:
         return map_leaves(lambda part: part[:, -1] if part.ndim > 2 else part, mask)
 
     def legal_now(self, obs: Nest, mask: Any, rows: int) -> np.ndarray | None:
-        """As `legal`, for states in which the agent has to act."""
+        """Return the legal actions of states in which the agent has to act."""
         if mask is None and not (self._mask_in_obs or self._actions.has_parts):
             return None
         legal = self.legal(obs, mask, rows)
@@ -120,11 +123,11 @@ class Inputs:
         return legal
 
     def state_rows(self, state: Any, rows: int) -> np.ndarray | None:
-        """Only a recurrent agent has a use for a state."""
+        """Return None, as only a recurrent agent has a use for a state."""
         return None
 
     def errors_of(self, batch: Batch, errors: Tensor) -> Tensor:
-        """A rule's errors, in the shape of `batch.key`."""
+        """Return a rule's errors, in the shape of `batch.key`."""
         return errors
 
     def _as_arrays(self, batch: Batch) -> Batch:
@@ -132,7 +135,7 @@ class Inputs:
         return batch.map(lambda tensor: tensor.numpy(force=True)) if has_tensors else batch
 
     def transitions(self, batch: Batch, updates: int = 1) -> Transitions:
-        """A memory's batch as arrays that a rule can be given, in that many equal parts."""
+        """Return a memory's batch as arrays that a rule can be given, in that many equal parts."""
         if len(batch) % updates or not len(batch):
             raise ValueError(f"a batch of {len(batch)} cannot be split into {updates} equal parts")
         batch = self._as_arrays(batch)
@@ -175,7 +178,7 @@ class SequenceInputs(Inputs):
         self.state_size = config.recurrent_units
 
     def state_rows(self, state: Any, rows: int) -> np.ndarray:
-        """A view of the caller's state, with a row for each observation."""
+        """Return a view of the caller's state, with a row for each observation."""
         if state is None:
             raise ValueError(
                 "a recurrent agent needs its state. Start each episode with state = "
@@ -192,7 +195,7 @@ class SequenceInputs(Inputs):
         return np.atleast_2d(state)
 
     def transitions(self, batch: Batch, updates: int = 1) -> Transitions:
-        """A batch of sequences as arrays that a rule can be given."""
+        """Return a batch of sequences as arrays that a rule can be given."""
         if batch.mask is None or updates != 1:
             raise ValueError(
                 "a recurrent agent makes one update at a time, from sequences. Draw them with "
@@ -235,7 +238,10 @@ class SequenceInputs(Inputs):
         )
 
     def _stored_states(self, batch: Batch) -> np.ndarray:
-        """Without any, each sequence starts from zeros and relies on its burn-in."""
+        """Return the state from which each sequence starts.
+
+        Without any, each sequence starts from zeros and relies on its burn-in.
+        """
         if STATE not in batch.extras:
             return np.zeros((len(batch), self.state_size), np.float32)
         states = batch.extras[STATE]
@@ -247,13 +253,13 @@ class SequenceInputs(Inputs):
         return states[:, 0].astype(np.float32)
 
     def errors_of(self, batch: Batch, errors: Tensor) -> Tensor:
-        """The errors in the shape of `batch.key`, with zeros for the steps that are not learned."""
+        """Return the errors in the shape of `batch.key`, with 0 for steps not learned."""
         is_learned = torch.as_tensor(batch.key != NONE, device=errors.device)
         return errors.new_zeros(is_learned.shape).masked_scatter(is_learned, errors)
 
 
 def inputs_for(space: Space, actions: Actions, config: AgentConfig) -> Inputs:
-    """The kind that suits the agent."""
+    """Return the kind that suits the agent."""
     if config.recurrent:
         return SequenceInputs(space, actions, config)
     return Inputs(space, actions, config.mask_key)

@@ -38,7 +38,7 @@ class Model(NamedTuple):
 
 
 def describe(agent: Any, has_own_rule: bool) -> Model:
-    """The model of a DQN."""
+    """Return the model of a DQN."""
     return Model(
         agent.online.state_dict(),
         agent.observation_space,
@@ -75,7 +75,7 @@ def normalizers(setup: dict[str, Any]) -> list[tuple[np.ndarray, np.ndarray]]:
 
 
 def to_bytes(tensors: dict[str, Tensor], metadata: dict[str, str] | None = None) -> bytes:
-    """Safetensors of any tensors, wherever and however they lie in memory."""
+    """Return safetensors of any tensors, wherever and however they lie in memory."""
     plain = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
     return safetensors.torch.save(plain, metadata)
 
@@ -97,7 +97,10 @@ def write(model: Model, path: str | os.PathLike[str]) -> None:
 
 
 def _checksum(about: dict[str, Any], weights: dict[str, Tensor]) -> int:
-    """The CRC-32 of the weights. From version 2 on, it covers their names and `about` too."""
+    """Return the CRC-32 of the weights.
+
+    From version 2 on, it covers their names and `about` too.
+    """
     checksum = 0
     for name in sorted(weights):
         flat = weights[name].detach().cpu().contiguous().reshape(-1)
@@ -109,7 +112,7 @@ def _checksum(about: dict[str, Any], weights: dict[str, Tensor]) -> int:
 
 
 def read(source: str | os.PathLike[str]) -> Model:
-    """The model in a file of any version, or in a run's folder."""
+    """Return the model in a file of any version, or in a run's folder."""
     path = Path(source) / NAME_IN_RUN if Path(source).is_dir() else Path(source)
     if not path.is_file():
         raise FileNotFoundError(f"there is no model at {path}. A run writes it at each checkpoint.")
@@ -171,7 +174,7 @@ def require_fit(theirs: dict[str, Tensor], ours: dict[str, Tensor], source: str)
 
 
 def space_to_json(space: Any) -> dict[str, Any]:
-    """A description from which `space_from_json` makes an equal space."""
+    """Return a description from which `space_from_json` makes an equal space."""
     if isinstance(space, spaces.Dict):
         return {"dict": [[key, space_to_json(part)] for key, part in space.items()]}
     if isinstance(space, spaces.Tuple):
@@ -190,7 +193,7 @@ def _compact(bound: np.ndarray) -> Any:
 
 
 def space_from_json(data: dict[str, Any]) -> Space:
-    """The inverse of `space_to_json`."""
+    """Undo `space_to_json`."""
     if "dict" in data:
         return spaces.Dict([(key, space_from_json(part)) for key, part in data["dict"]])
     if "tuple" in data:

@@ -89,7 +89,7 @@ class Optimizer:
         torch._foreach_add_(steps, 1)
 
     def averages_of(self, name: str, parameter: Tensor) -> Averages:
-        """The parameter's state, laid out in memory as it is, which fused kernels take on trust."""
+        """Return the parameter's state, laid out as it is, which fused kernels rely on."""
         old = self._averages.get(name)
         if old and _layout(old.mean) == _layout(parameter):
             return old
@@ -102,11 +102,11 @@ class Optimizer:
         return new
 
     def state_dict(self) -> dict[str, dict[str, Tensor]]:
-        """The averages of each parameter, by its name."""
+        """Return the averages of each parameter, by its name."""
         return {name: averages._asdict() for name, averages in self._averages.items()}
 
     def load_state_dict(self, state: dict[str, Any], parameters: dict[str, Tensor]) -> None:
-        """The inverse of `state_dict`."""
+        """Take back what `state_dict` returned."""
         for name in state.keys() & parameters.keys():
             for field, tensor in self.averages_of(name, parameters[name])._asdict().items():
                 tensor.copy_(state[name][field])
@@ -127,7 +127,10 @@ def rmsprop(
     weights: list[Tensor], gradients: list[Tensor], means: list[Tensor], squares: list[Tensor],
     rate: float, decay: float, eps: float, eps_inside_root: bool,
 ) -> None:  # fmt: skip
-    """Centred, with no momentum (Graves 2013). DeepMind adds eps inside the root, torch outside."""
+    """Take a step of RMSprop.
+
+    Centred, with no momentum (Graves 2013). DeepMind adds eps inside the root, torch outside.
+    """
     torch._foreach_lerp_(means, gradients, 1 - decay)
     torch._foreach_mul_(squares, decay)
     torch._foreach_addcmul_(squares, gradients, gradients, 1 - decay)

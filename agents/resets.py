@@ -44,7 +44,10 @@ def _fresh_network(agent: DQN) -> QNetwork:
 
 
 def _drawn_anew(module: nn.Module) -> nn.Module:
-    """A user's layer that has no `reset_parameters` keeps its weights."""
+    """Return a copy of a user's module with new weights.
+
+    A user's layer that has no `reset_parameters` keeps its weights.
+    """
     twin: Any = copy.deepcopy(module).cpu()
     for layer in twin.modules():
         if hasattr(layer, "reset_parameters"):

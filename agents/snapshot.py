@@ -24,11 +24,14 @@ class Verdict:
         self._objection = ""
 
     def __reduce__(self) -> Any:
-        """A copy of an agent has other modules, so its guard starts afresh."""
+        """Start a copy afresh, since a copy of an agent has other modules."""
         return Verdict, (self._watches_gradients,)
 
     def objection(self, examine: Callable[..., str], subject: Any, *modules: nn.Module) -> str:
-        """What `examine(subject)` says. It is asked again only after a change to `modules`."""
+        """Return what `examine(subject)` says.
+
+        It is asked again only after a change to `modules`.
+        """
         if self._snapshot is None or not self._snapshot.matches(modules):
             self._objection = examine(subject)
             self._snapshot = Snapshot(modules, self._watches_gradients)
@@ -69,7 +72,7 @@ class Snapshot:
         self._next_hook = RemovableHandle.next_id
 
     def matches(self, roots: tuple[nn.Module, ...]) -> bool:
-        """Whether these are the same modules, and nothing in them has been replaced or added."""
+        """Return whether these are the same modules, with nothing replaced or added."""
         return (
             roots == self._roots
             and self._has_same_tables()

@@ -40,7 +40,7 @@ def load(source: str | os.PathLike[str] | None = None, **settings: Any) -> Confi
 
 
 def build(source: str | os.PathLike[str] | None, values: Mapping[str, Any]) -> Config:
-    """A config of these values. An error names `source`, where they came from."""
+    """Return a config of these values. An error names `source`, where they came from."""
     try:
         return Config(**values)
     except ConfigError as error:
@@ -60,7 +60,10 @@ def upgraded(stored: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def checked_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings in their own types. An unknown name or a bad value raises a ConfigError."""
+    """Return the settings in their own types.
+
+    An unknown name or a bad value raises a ConfigError.
+    """
     for key, value in settings.items():
         if key not in FIELDS:
             table = " Settings stand at the top, in no [table]." if isinstance(value, dict) else ""
@@ -69,7 +72,7 @@ def checked_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def find(source: str | os.PathLike[str], folder: Path = Path()) -> Path:
-    """The file of a preset, or the file `source` as seen from `folder`."""
+    """Return the file of a preset, or the file `source` as seen from `folder`."""
     if isinstance(source, str) and source in PRESETS:
         return PRESETS[source]
     path = folder / Path(source).expanduser()
@@ -84,7 +87,7 @@ def find(source: str | os.PathLike[str], folder: Path = Path()) -> Path:
 
 
 def read(source: str | os.PathLike[str], children: tuple[Path, ...] = ()) -> dict[str, Any]:
-    """The settings that a file gives, with those of the files that it extends."""
+    """Return the settings that a file gives, with those of the files that it extends."""
     path = find(source, children[-1].parent if children else Path())
     if path.resolve() in map(Path.resolve, children):
         raise ConfigError(f"{path} extends itself. Remove one of the extends lines.")
@@ -113,7 +116,7 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 
 def anchored(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
-    """The same settings, with the files that lie in `folder` named by their full paths."""
+    """Return the same settings, with the files that lie in `folder` named by their full paths."""
     changed = dict(values)
     for key in values.keys() & settings_that("names"):
         anchor = _anchored_code if FIELDS[key].metadata["names"] == "code" else _anchored_file
@@ -142,12 +145,12 @@ def _anchored_file(name: str, folder: Path) -> str:
 
 
 def as_written(config: Config) -> dict[str, Any]:
-    """Every setting, in types that TOML and JSON have."""
+    """Return every setting, in types that TOML and JSON have."""
     return {key: written(field, getattr(config, key)) for key, field in FIELDS.items()}
 
 
 def to_toml(config: Config) -> str:
-    """Every setting but `out`, so that the file runs again, into a new folder."""
+    """Return every setting but `out`, so that the file runs again, into a new folder."""
     values = as_written(config)
     del values["out"]
     return tomli_w.dumps(values)

@@ -14,7 +14,7 @@ _preset = functools.cache(load)
 
 
 def overview() -> str:
-    """A preset's first line says what it is."""
+    """List the presets, each with its first line."""
     titles = {name: path.read_text("utf-8").splitlines()[0] for name, path in PRESETS.items()}
     return "\n".join(
         f"{name:<18}{title.removeprefix('# ')}" for name, title in sorted(titles.items())
@@ -22,7 +22,7 @@ def overview() -> str:
 
 
 def in_full(name: str) -> str:
-    """A runnable file: every setting with the comment of the preset that gives it."""
+    """Return a runnable file: every setting with the comment of the preset that gives it."""
     config, path = dataclasses.asdict(load(name)), find(name)
     if name not in PRESETS:
         raise ConfigError(f"{name} is a file, not a preset. A run's config.toml shows it in full.")
@@ -42,7 +42,7 @@ def in_full(name: str) -> str:
 
 
 def settings_by_group() -> dict[str, list[str]]:
-    """The names of all settings, under the title of their group."""
+    """Return the names of all settings, under the title of their group."""
     groups = {}
     for kind in GROUPS:
         names = [field.name for field in dataclasses.fields(kind)]
@@ -53,7 +53,7 @@ def settings_by_group() -> dict[str, list[str]]:
 
 
 def defaults_of(name: str) -> str:
-    """A setting's value in `general`, and in each other preset that an env picks if it differs."""
+    """Return a setting's value in `general`, and where another default preset differs."""
     general = _value_in("general", name)
     if name == "env":
         return general

@@ -36,7 +36,7 @@ def setting(
     in_protocol: bool = True,
     names: Literal["", "code", "file"] = "",
 ) -> Any:
-    """A field of a config, with all that there is to say about it.
+    """Return a field of a config, with all that there is to say about it.
 
     Args:
         help: Its line in `--help`.
@@ -60,12 +60,12 @@ def setting(
 
 
 def incidental(default: Any, help: str, *limits: float, **more: Any) -> Any:
-    """A setting that changes at most the rounding of what is learned, and may change on resume."""
+    """Declare a setting that changes at most rounding, and so may change on a resume."""
     return setting(default, help, *limits, may_change=True, in_protocol=False, **more)
 
 
 def nearest(name: str, known: Iterable[str], count: int = 3) -> str:
-    """The names most like `name`, as text."""
+    """Return the names most like `name`, as text."""
     lower = {other.lower(): other for other in known}
     close = difflib.get_close_matches(name.lower(), lower, count, 0.6)
     close = close or difflib.get_close_matches(name.lower(), lower, count, 0)
@@ -73,7 +73,7 @@ def nearest(name: str, known: Iterable[str], count: int = 3) -> str:
 
 
 def hint_for(name: str, known: Iterable[str]) -> str:
-    """What to write for a name that is unknown. It may be another library's, or misspelt."""
+    """Return what to write for a name that is unknown. It may be another library's, or misspelt."""
     known = list(known)
     ours, note = synonyms.find(name)
     if ours in known:
@@ -86,7 +86,7 @@ class Settings:
     """Checks and converts every field as it is made."""
 
     def __new__(cls, *arguments: Any, **values: Any) -> Self:
-        """Python's own error for an unknown keyword would not lead to the right one."""
+        """Refuse an unknown keyword, and name the setting that was meant."""
         known = [field.name for field in dataclasses.fields(cls)]
         for name in values.keys() - known:
             raise TypeError(f"{name!r} is no setting of {cls.__name__}. {hint_for(name, known)}")
@@ -101,7 +101,7 @@ class Settings:
 
 
 def _changed_settings(config: Settings) -> list[str]:
-    """Each setting that is not at its default, as `name=value`."""
+    """Return each setting that is not at its default, as `name=value`."""
     changed = []
     for field in dataclasses.fields(config):
         value = getattr(config, field.name)
@@ -111,7 +111,7 @@ def _changed_settings(config: Settings) -> list[str]:
 
 
 def checked(field: dataclasses.Field, value: Any) -> Any:
-    """The value in the field's own type, or a ConfigError that says why it cannot be."""
+    """Return the value in the field's own type, or a ConfigError that says why it cannot be."""
     return _convert(value, field.type, field.name, field.metadata["low"], field.metadata["high"])
 
 
@@ -161,7 +161,7 @@ def _number(value: Any, kind: type, key: str, low: float, high: float) -> Any:
 
 
 def _plain(value: Any, key: str) -> Any:
-    """A copy of `value` that a config file can hold, so that the file reruns the same run."""
+    """Return a copy of `value` that a config file can hold exactly."""
     if isinstance(value, Mapping) and list(value) == [NONE]:
         return None
     if isinstance(value, Mapping) and list(value) == [TUPLE] and isinstance(value[TUPLE], list):
@@ -180,7 +180,7 @@ def _plain(value: Any, key: str) -> Any:
 
 
 def written(field: dataclasses.Field, value: Any) -> Any:
-    """The value as a TOML or JSON file holds it. `checked` turns it back."""
+    """Return the value as a TOML or JSON file holds it. `checked` turns it back."""
     if field.type in (dict, Any):
         return _marked(value)
     if field.type == tuple[Any, ...]:

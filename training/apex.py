@@ -89,7 +89,7 @@ class Actor:
         self._explorer.reset(np.ones(config.num_envs, bool))
 
     def play(self, weights: Weights, step: int) -> Piece:
-        """`step` is the learner's, as it gave the order."""
+        """Play one piece. `step` is the learner's, as it gave the order."""
         if not self._pieces:
             self._start(step)
         self._load(weights)
@@ -112,7 +112,10 @@ class Actor:
             self._updates = weights.updates
 
     def _first_errors(self) -> Any:
-        """A sequence's priority needs the pieces around it, so those rows start at the largest."""
+        """Return the first priority of each row, if it is known.
+
+        A sequence's priority needs the pieces around it, so those rows start at the largest.
+        """
         if self._config.recurrent or not self._config.prioritized:
             return None
         return self._agent.losses_on(self._memory.transitions())[1].numpy()
@@ -159,7 +162,7 @@ class Team:
         self._orders[index].append(self._actors[index].play.remote(self._weights, step))
 
     def next_piece(self, while_waiting: Callable[[], None]) -> tuple[int, Piece]:
-        """The number of an actor, and its oldest piece. Actors that are ready take turns."""
+        """Return the number of an actor, and its oldest piece. Actors that are ready take turns."""
         count = len(self._actors)
         turns = [(self._turn + i) % count for i in range(count)]
         oldest = [self._orders[index][0] for index in turns]
@@ -179,7 +182,10 @@ class Team:
             raise RunError(f"actor {index} failed: {describe(cause)}") from None
 
     def close(self) -> None:
-        """Ray ends an actor once nothing refers to it, even if the cluster goes on."""
+        """Let go of the actors.
+
+        Ray ends an actor once nothing refers to it, even if the cluster goes on.
+        """
         self._orders.clear()
         self._actors.clear()
 
@@ -199,7 +205,7 @@ class RayActor:
         self._actor = Actor(config, objects, index)
 
     def play(self, weights: Weights, step: int) -> Piece:
-        """As `Actor.play`."""
+        """Pass the order on to the `Actor`."""
         return self._actor.play(weights, step)
 
 

@@ -136,7 +136,7 @@ def _keep_frames_for(path: Path, memory: ReplayMemory) -> None:
 
 
 def read(path: Path) -> Checkpoint:
-    """All but the memory, from a file of any version."""
+    """Return all but the memory, from a file of any version."""
     with reading(path), zipfile.ZipFile(path) as archive:
         head = json.loads(archive.read("state.json"))
         if head["version"] > VERSION:
@@ -154,7 +154,10 @@ def read(path: Path) -> Checkpoint:
 
 
 def read_memory(path: Path, directory: str = "") -> ReplayMemory:
-    """The memory in a checkpoint of any version. A resumed run gives its `memory_directory`."""
+    """Return the memory in a checkpoint of any version.
+
+    A resumed run gives its `memory_directory`.
+    """
     with reading(path), zipfile.ZipFile(path) as archive, archive.open("memory.relive") as member:
         try:
             folder = Path(directory) if directory else None
@@ -177,7 +180,7 @@ def read_memory(path: Path, directory: str = "") -> ReplayMemory:
 
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
-    """Turns whatever a damaged checkpoint raises into one error that names it."""
+    """Turn whatever a damaged checkpoint raises into one error that names it."""
     try:
         yield
     except MALFORMED as error:
@@ -261,7 +264,7 @@ def _flatten_table(
 
 
 def unflatten(value: Any, tensors: dict[str, Tensor]) -> Any:
-    """The inverse of `flatten`. Tensors come back on the CPU."""
+    """Undo `flatten`. Tensors come back on the CPU."""
     if isinstance(value, list):
         return [unflatten(part, tensors) for part in value]
     if not isinstance(value, dict):

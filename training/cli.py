@@ -190,7 +190,7 @@ def _eval(arguments: argparse.Namespace) -> None:
 
 
 def _evaluator(source: Path, agent: Any, settings: dict[str, Any], render: bool = False) -> Any:
-    """With the settings of the agent's run or, for a model file alone, with those that it holds."""
+    """Return an evaluator with the run's settings, or with those that a lone model holds."""
     from ..configs.privacy import NAMELESS
     from . import files, models
     from .envs.factory import EnvFactory
@@ -344,7 +344,7 @@ def _sweep(arguments: argparse.Namespace) -> int:
 
 
 def add_where(parser: argparse.ArgumentParser) -> None:
-    """The arguments that say where the runs of a study go."""
+    """Add the arguments that say where the runs of a study go."""
     parser.add_argument("--out", dest="folder", type=Path, help="by default under runs/")
     parser.add_argument("--jobs", type=int, help="runs at a time; by default as the cores allow")
     parser.add_argument("--ray", metavar="ADDRESS", help="run on this Ray cluster")
@@ -357,7 +357,7 @@ def add_where(parser: argparse.ArgumentParser) -> None:
 
 
 def where(arguments: argparse.Namespace) -> Any:
-    """What those arguments say."""
+    """Return what those arguments say."""
     from .studies.sweep import Where
 
     return Where(arguments.jobs, arguments.ray, arguments.gpus, arguments.dry_run)

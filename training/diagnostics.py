@@ -22,7 +22,7 @@ NEGLIGIBLE = 0.01  # Rewards that are discounted to less than this are left out 
 
 
 def measure(run: Run) -> dict[str, float | None]:
-    """The figures for a line of metrics. There are none before the first update."""
+    """Return the figures for a line of metrics. There are none before the first update."""
     if not _can_probe(run):
         return {}
     steps = _recent(run, n_step=1)
@@ -41,7 +41,7 @@ def measure(run: Run) -> dict[str, float | None]:
 
 
 def greedy_actions(run: Run) -> np.ndarray:
-    """The number of the agent's best action in each recent state that left it a choice."""
+    """Return the number of the agent's best action in each recent state that left it a choice."""
     if not _can_probe(run):
         return np.zeros(0, int)
     values, _ = run.agent.values_in(_recent(run, n_step=1))
@@ -54,7 +54,7 @@ def _can_probe(run: Run) -> bool:
 
 
 def _horizon(gamma: float) -> int:
-    """The number of steps after which rewards no longer matter."""
+    """Return the number of steps after which rewards no longer matter."""
     if gamma in (0, 1):
         return checks.MAX_WINDOW if gamma else 1
     return min(checks.MAX_WINDOW, math.ceil(math.log(NEGLIGIBLE, gamma)))
@@ -84,7 +84,7 @@ def _returns_that_followed(run: Run) -> dict[str, float]:
 
 
 def _best(values: np.ndarray) -> np.ndarray:
-    """A state that allows no action is worth nothing."""
+    """Return each row's best value. A state that allows no action is worth nothing."""
     best = value_of(values, values.argmax(axis=-1))
     return np.where(best == -np.inf, 0, best)
 
@@ -107,7 +107,7 @@ STILL_TO_FALL = 0.05  # Of epsilon's whole fall. An exponential decay never quit
 
 
 def diagnose(run: Run, metrics: Metrics, summary: dict[str, Any], how_to_resume: str) -> list[str]:
-    """The sentences that are true of this run, with causes before their effects."""
+    """Return the sentences that are true of this run, with causes before their effects."""
     # A run that never stopped exploring is told to explore for less long, so not also for longer.
     too_short = _epsilon_still_falling(run)
     sentences = [
@@ -173,7 +173,7 @@ def _diverged(run: Run, metrics: Metrics) -> str:
 
 
 def _largest_demonstrated(run: Run) -> float:
-    """A bound on the returns of the demonstrations, which the agent itself may never have had."""
+    """Return a bound on the demonstrations' returns, which the agent may never have had."""
     if not run.config.demonstration_share:
         return 0.0
     rewards, _ = _outcomes(run.loop.sampler.memories[-1])

@@ -126,7 +126,7 @@ class NotebookBar(Lines):
 
 
 def new_bar(total: int, step: int) -> Lines:
-    """The kind that suits where the output goes."""
+    """Return the kind that suits where the output goes."""
     if Console().is_jupyter:
         return NotebookBar(total, step)
     return TerminalBar(total, step) if sys.stdout.isatty() else Lines()

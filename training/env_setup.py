@@ -66,7 +66,10 @@ def of_earlier_run(config: Config) -> dict[str, Any]:
 
 
 def of_preloaded_run(config: Config) -> dict[str, Any]:
-    """The setup in which the preloaded data was collected. Only a run's folder records it."""
+    """Return the setup in which the preloaded data was collected.
+
+    Only a run's folder records it.
+    """
     has_model = config.preload and Path(config.preload, files.MODEL).is_file()
     return model_file.read(config.preload).env_setup if has_model else {}
 
@@ -94,7 +97,7 @@ def match_preloaded_data(loop: Loop) -> None:
 
 
 def settings_of(agent: DQN) -> dict[str, Any]:
-    """The settings with which an env suits the agent."""
+    """Return the settings with which an env suits the agent."""
     recorded = upgraded(agent.env_setup.get("settings", {}))
     settings = {name: recorded[name] for name in (*SETTINGS, *ATARI_SETTINGS) if name in recorded}
     shape = agent.observation_space.shape or ()
@@ -118,7 +121,7 @@ def env_kwargs_for(agent: DQN, env: Any) -> dict[str, Any]:
 
 
 def factory_for(agent: DQN, config: Config, given: Any) -> EnvFactory:
-    """An env with those of the agent's wrappers that it does not have already."""
+    """Return an env with those of the agent's wrappers that it does not have already."""
     is_trusted = isinstance(agent.env_setup, OwnSetup)
 
     def wants_wrapper(name: str, layers: list[Any]) -> bool:

@@ -56,7 +56,7 @@ def is_users(file: str) -> bool:
 
 
 def describe(error: BaseException) -> str:
-    """The error, with the last line of the user's own code that led to it."""
+    """Return the error, with the last line of the user's own code that led to it."""
     frames = traceback.extract_tb(error.__traceback__)
     theirs = [frame for frame in frames if is_users(frame.filename)]
     is_ours = isinstance(error, RunError) or (frames and frames[-1].filename.startswith(_OURS))

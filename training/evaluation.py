@@ -374,7 +374,7 @@ def _restored(player: Player | None) -> Iterator[None]:
 
 
 def count_cuts(episodes: list[Episode]) -> int:
-    """How many of them evaluation cut short."""
+    """Return how many of them evaluation cut short."""
     return sum(episode.was_cut for episode in episodes)
 
 
@@ -390,7 +390,7 @@ def warn_of_cuts(episodes: list[Episode]) -> None:
 
 
 def info_means(episodes: list[Episode], keys: Iterable[str]) -> dict[str, float | None]:
-    """For each key, its mean over the episodes whose last `info` has a number there."""
+    """Return each key's mean over the episodes whose last `info` has a number there."""
     means = {}
     for key in keys:
         values = [info_value(episode, key) for episode in episodes]
@@ -400,7 +400,7 @@ def info_means(episodes: list[Episode], keys: Iterable[str]) -> dict[str, float 
 
 
 def info_value(episode: Episode, key: str) -> bool | int | float | str | None:
-    """An entry of the episode's last `info`, as a line of metrics holds it."""
+    """Return an entry of the episode's last `info`, as a line of metrics holds it."""
     try:
         return as_metric(key, episode.info[key])
     except (KeyError, ValueError):
@@ -464,7 +464,7 @@ def evaluate(
 
 
 def evaluator_for(agent: Actor, env: Any, settings: dict[str, Any]) -> Evaluator:
-    """One for an agent that comes without its run's config."""
+    """Return an evaluator for an agent that comes without its run's config."""
     given = None if isinstance(env, str) else env
     if given is not None and not callable(given):
         require_one_env(given, "evaluate was given")
@@ -519,7 +519,7 @@ HOW_TO_DRAW = "Let it take render_mode='rgb_array', and return an array from ren
 
 
 def record_video(agent: DQN, factory: EnvFactory, path: Path) -> float:
-    """Returns the episode's return. Of a long episode, the file shows the start."""
+    """Record an episode, or the start of a long one, and return its return."""
     if path.suffix not in (".gif", ".mp4"):
         raise RunError(f"a video is saved as .gif or .mp4, not as {path.name}")
     config = dataclasses.replace(factory.config, async_envs=False)
@@ -547,7 +547,10 @@ def record_video(agent: DQN, factory: EnvFactory, path: Path) -> float:
 
 
 def picture_of(player: Any) -> Image.Image:
-    """The emulator cannot render, so for Atari it is the newest frame that the agent saw."""
+    """Return a picture of the player's first env.
+
+    The emulator cannot render, so for Atari it is the newest frame that the agent saw.
+    """
     try:
         pixels = player.obs[0, -1] if player.is_atari else player.env.render()[0]
     except NotImplementedError:

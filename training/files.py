@@ -36,7 +36,7 @@ def is_table(source: str) -> bool:
 
 
 def slug(text: str) -> str:
-    """Part of a file name."""
+    """Return part of a file name."""
     return re.sub(r"[^\w.=-]+", "-", text).strip("-.")[-80:] or "run"
 
 
@@ -57,7 +57,10 @@ def new_folder(config: Config) -> Path:
 
 
 def require_unused(folder: Path, memory_directory: str = "") -> None:
-    """A new run never writes over anything. Its memory checks its own directory."""
+    """Refuse a folder that holds anything.
+
+    A new run never writes over anything. Its memory checks its own directory.
+    """
     if memory_directory and Path(memory_directory) == folder.resolve():
         raise RunError(f"the memory needs a directory of its own, such as {folder / 'memory'}")
     if folder.exists() and not folder.is_dir():
@@ -97,14 +100,14 @@ def still_owned(lock: FolderLock) -> Path:
 
 
 def read_config(folder: Path, **settings: Any) -> Config:
-    """The run's config, with `settings` on top."""
+    """Return the run's config, with `settings` on top."""
     if not (folder / CONFIG).is_file():
         raise RunError(f"{folder} is not a run's folder: it has no {CONFIG}")
     return load(folder / CONFIG, **settings)
 
 
 def holds_our_config(folder: Path) -> bool:
-    """Whether a run wrote the folder's config, and not a user."""
+    """Return whether a run wrote the folder's config, and not a user."""
     return (folder / CONFIG).read_bytes().startswith(WRITTEN.encode())
 
 
@@ -114,7 +117,7 @@ def write_config(folder: Path, config: Config) -> None:
 
 
 def is_finished(summary: dict[str, Any] | None, config: Config) -> bool:
-    """Whether the run has reached its steps, or was ended by a validation or a callback."""
+    """Return whether the run has reached its steps, or was ended by a validation or a callback."""
     if summary is None:
         return False
     if summary["steps"] >= config.steps or summary.get("stopped_by") == "callback":
@@ -123,7 +126,7 @@ def is_finished(summary: dict[str, Any] | None, config: Config) -> bool:
 
 
 def was_solved(summary: dict[str, Any]) -> bool:
-    """Whether a validation ended the run. In release 1, nothing else could."""
+    """Return whether a validation ended the run. In release 1, nothing else could."""
     stopped_by = summary.get("stopped_by", "validation")
     return summary.get("stopped_early", False) and stopped_by == "validation"
 
@@ -163,13 +166,16 @@ def write_json(path: Path, table: dict[str, Any]) -> None:
 
 
 def read_summary(folder: Path) -> dict[str, Any] | None:
-    """The figures of the run as it last finished, if it has."""
+    """Return the figures of the run as it last finished, if it has."""
     summary = read_json(folder / SUMMARY)
     return summary if summary and isinstance(summary.get("steps"), int) else None
 
 
 def read_status(folder: Path) -> dict[str, Any]:
-    """How far the run has come, and what kind it is. A run of release 1 gives an empty table."""
+    """Return how far the run has come, and what kind it is.
+
+    A run of release 1 gives an empty table.
+    """
     return read_json(folder / STATUS) or {}
 
 
@@ -215,7 +221,10 @@ def require_free_names(names: Iterable[Any], where: str) -> None:
 
 
 def as_metric(name: str, value: Any) -> bool | int | float | str | None:
-    """One number or text, as JSON holds it. JSON has no NaN or infinity, so they become None."""
+    """Return one number or text, as JSON holds it.
+
+    JSON has no NaN or infinity, so they become None.
+    """
     if hasattr(value, "item") and math.prod(value.shape) == 1:
         value = value.item()
     if not isinstance(value, int | float | str | None):
@@ -269,7 +278,7 @@ def is_cut(summary: dict[str, Any]) -> bool:
 
 
 def training_return(config: Config, metrics: list[dict[str, Any]], step: int) -> float | None:
-    """The mean return of the last training episodes up to `step`."""
+    """Return the mean return of the last training episodes up to `step`."""
     episodes = [line for line in metrics if "episode_return" in line and line["step"] <= step]
     if config.score_steps:
         episodes = [line for line in episodes if line["step"] > step - config.score_steps]
@@ -279,7 +288,7 @@ def training_return(config: Config, metrics: list[dict[str, Any]], step: int) ->
 
 
 def summary_in_words(summary: dict[str, Any]) -> str:
-    """What a run prints as it ends."""
+    """Return what a run prints as it ends."""
     lines = [
         f"Trained for {summary['steps']:,} steps and {summary['updates']:,} updates "
         f"in {summary['train_seconds']:.1f} s."
@@ -316,7 +325,7 @@ def summary_in_words(summary: dict[str, Any]) -> str:
 
 
 def score_details(info_means: dict[str, float | None], cut_episodes: int) -> list[str]:
-    """The lines that follow an evaluation's score."""
+    """Return the lines that follow an evaluation's score."""
     lines = [f"Mean {key}: {mean:.6g}" for key, mean in info_means.items() if mean is not None]
     if cut_episodes:
         lines.append(f"{cut_episodes} of those episodes were cut short (see eval_max_steps).")

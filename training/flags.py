@@ -21,7 +21,7 @@ DEFAULTS = (
 
 
 def add_settings(parser: argparse.ArgumentParser, without: tuple[str, ...] = ()) -> None:
-    """A flag for each setting. `--help` shows the main ones, and `--help-all` every one."""
+    """Add a flag for each setting. `--help` shows the main ones, and `--help-all` all."""
 
     class ShowAll(argparse.Action):
         def __call__(self, *arguments: Any, **options: Any) -> None:
@@ -48,7 +48,7 @@ def _all_settings(command: str, without: tuple[str, ...]) -> str:
 
 
 def add_setting(group: Any, name: str, about: str = "") -> None:
-    """One setting's flag. `about` replaces its help line."""
+    """Add one setting's flag. `about` replaces its help line."""
     field = FIELDS[name]
     options: dict[str, Any] = {"default": argparse.SUPPRESS}
     if field.type is bool:
@@ -71,12 +71,12 @@ def add_trust(parser: argparse.ArgumentParser) -> None:
 
 
 def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:
-    """The settings whose flags were given."""
+    """Return the settings whose flags were given."""
     return {key: parse(key, value) for key, value in vars(arguments).items() if key in FIELDS}
 
 
 def parse(key: str, text: Any) -> Any:
-    """A flag's text as a value for its setting."""
+    """Return a flag's text as a value for its setting."""
     kind = FIELDS[key].type
     if not isinstance(text, str) or kind is str or get_origin(kind) is Literal:
         return text
@@ -99,7 +99,7 @@ def parse(key: str, text: Any) -> Any:
 
 
 def parse_list(text: str) -> tuple[str, Any]:
-    """`n_step=[1, 3]`, or without the brackets."""
+    """Read `n_step=[1, 3]`, with or without the brackets."""
     key, _, values = text.partition("=")
     key = key.strip().replace("-", "_")
     values = values.strip()
@@ -111,7 +111,7 @@ def parse_list(text: str) -> tuple[str, Any]:
 
 
 def flag_of(setting: str) -> str:
-    """Such as `--learning-rate` for `learning_rate`."""
+    """Return a setting's flag, such as `--learning-rate` for `learning_rate`."""
     return "--" + setting.replace("_", "-")
 
 

@@ -19,7 +19,10 @@ from .migrations import lacks_model
 
 
 def folder_of(source: Path) -> Path | None:
-    """The run's folder that `source` is or lies in. None for a model file that lies elsewhere."""
+    """Return the run's folder that `source` is or lies in.
+
+    None for a model file that lies elsewhere.
+    """
     if not source.is_file():
         files.read_config(source)
         return source
@@ -94,7 +97,7 @@ def require_same_meaning(source: str, agent: DQN) -> None:
 
 
 def weights_in(source: str | Path) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The weights and the `env_setup` of a model file or a run's folder."""
+    """Return the weights and the `env_setup` of a model file or a run's folder."""
     if lacks_model(Path(source)):
         return checkpoint.read(Path(source, files.CHECKPOINT)).state["agent"]["online"], {}
     model = model_file.read(source)

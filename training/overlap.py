@@ -160,7 +160,7 @@ class Overlap(Loop):
     # Checkpoints
 
     def state_dict(self) -> dict[str, Any]:
-        """The acting copy, and what is on its way from one side to the other."""
+        """Return the acting copy, and what is on its way from one side to the other."""
         self.wait()
         return {
             "actor": self._actor.state_dict(),
@@ -170,7 +170,7 @@ class Overlap(Loop):
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """The inverse of `state_dict`."""
+        """Take back what `state_dict` returned."""
         self._actor.load_state_dict(state["actor"])
         self._rng.bit_generator.state = state["generator"]
         self._waiting = [Burst(**fields) for fields in state["waiting"]]
@@ -292,7 +292,7 @@ class Learner:
             self._updating.remove(threading.get_ident())
 
     def is_the_caller(self) -> bool:
-        """Whether the calling thread is in an update, and so must not wait for its end."""
+        """Return whether the calling thread is in an update, and so must not wait for its end."""
         return threading.get_ident() in self._updating
 
     # Learning usually takes longer than acting, so the acting side runs the target network.
@@ -352,16 +352,16 @@ class ActingCopy:
         self._pairs = list(zip(self.agent.online.tensors, online.tensors, strict=True))
 
     def _shared(self) -> list[Any]:
-        """What acting does not change, and what may be impossible to copy."""
+        """Return what acting does not change, and what may be impossible to copy."""
         original = self._original
         return [original.rule, *foreign_hooks(original.online), *foreign_hooks(original.target)]
 
     def state_dict(self) -> dict[str, Tensor]:
-        """The copy's weights, or nothing if there is no copy yet."""
+        """Return the copy's weights, or nothing if there is no copy yet."""
         return {} if self.agent is self._original else self.agent.online.state_dict()
 
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
-        """The inverse of `state_dict`."""
+        """Take back what `state_dict` returned."""
         if state:
             self.refresh()
             self.agent.online.load_state_dict(state)

@@ -28,7 +28,7 @@ class Picture(Figure):
     """A Matplotlib figure that a notebook shows even if pyplot was never imported."""
 
     def as_png(self) -> bytes:
-        """The content of a PNG file."""
+        """Return the content of a PNG file."""
         png = io.BytesIO()
         self.savefig(png, format="png", dpi=100)
         return png.getvalue()
@@ -51,7 +51,7 @@ def style(axes: Any, title: str, size: int = 10) -> None:
 
 
 def series(metrics: list[dict[str, Any]], name: str) -> tuple[np.ndarray, np.ndarray]:
-    """The steps at which a number was logged under that name, and the numbers."""
+    """Return the steps at which a number was logged under that name, and the numbers."""
     points = [
         (line["step"], line[name]) for line in metrics if isinstance(line.get(name), int | float)
     ]
@@ -60,7 +60,7 @@ def series(metrics: list[dict[str, Any]], name: str) -> tuple[np.ndarray, np.nda
 
 
 def trailing_mean(values: np.ndarray, window: int) -> np.ndarray:
-    """The mean of each value and those before it, up to `window` in all."""
+    """Return the mean of each value and those before it, up to `window` in all."""
     totals = np.cumsum([0, *values])
     ends = np.arange(1, len(values) + 1)
     starts = np.maximum(ends - window, 0)
@@ -76,7 +76,7 @@ class Curves(NamedTuple):
     is_alone: bool
 
     def has(self, names: tuple[str, ...]) -> bool:
-        """Whether a number was logged under any of these names."""
+        """Return whether a number was logged under any of these names."""
         return any(len(series(self.metrics, key)[0]) for name in names for key in self.under(name))
 
     def under(self, name: str) -> list[str]:
@@ -93,7 +93,7 @@ class Curves(NamedTuple):
             axes.plot(steps, values, style, **{"color": self.color, "linewidth": 1.3} | options)
 
     def second_color(self, color: str) -> str:
-        """Beside other runs, colours are kept for telling the runs apart."""
+        """Return that colour for a lone run. Beside others, colours tell the runs apart."""
         return color if self.is_alone else self.color
 
 
@@ -113,7 +113,7 @@ def is_ours(png: Path) -> bool:
 
 
 def draw_runs(runs: list[Path]) -> Picture:
-    """A figure with a colour for each run, and the panels that any of them has data for."""
+    """Return a figure with a colour for each run, and the panels that any of them has data for."""
     configs = [files.read_config(run) for run in runs]
     settings = [f"{protocol_of(config)} env={json.dumps(config.env)}" for config in configs]
     groups = settings if 1 < len(set(settings)) < len(runs) or len(runs) > 10 else runs
@@ -146,7 +146,7 @@ def draw_runs(runs: list[Path]) -> Picture:
 
 
 def _add_legend(axes: Any) -> None:
-    """Runs share their labels, so each is listed once."""
+    """Add a legend that lists each label once, as runs share their labels."""
     handles, labels = axes.get_legend_handles_labels()
     first = dict(zip(labels[::-1], handles[::-1], strict=True))
     labels = list(dict.fromkeys(labels))

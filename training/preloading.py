@@ -91,7 +91,7 @@ def _require_finite(steps: Batch) -> None:
 
 @contextmanager
 def naming_the_source(config: Config) -> Iterator[None]:
-    """Turns an error about the data into one that says where it came from."""
+    """Turn an error about the data into one that says where it came from."""
     try:
         yield
     except (ValueError, TypeError) as error:
@@ -100,7 +100,7 @@ def naming_the_source(config: Config) -> Iterator[None]:
 
 
 def open_source(config: Config, state_keys: Sequence[str] | None) -> tuple[ReplayMemory, int]:
-    """A memory with the source's newest transitions, and how many the source has in all."""
+    """Return a memory with the source's newest transitions, and how many the source has in all."""
     if path := file_of(config.preload):
         is_checkpoint = path.name == files.CHECKPOINT
         memory = checkpoint.read_memory(path) if is_checkpoint else ReplayMemory.load(path)
@@ -180,7 +180,7 @@ class Logged(gym.Env):
         self._first = obs, info
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
-        """The first logged state."""
+        """Return the first logged state."""
         return self._first
 
 

@@ -14,7 +14,7 @@ ATOMS = ("value_min", "value_max")
 
 
 def protocol_of(config: Config, preset: str = "") -> str:
-    """A preset, by default the nearest, followed by each setting in which `config` departs from it.
+    """Name a preset, by default the nearest, and each setting in which `config` differs.
 
     >>> from relive.configs import load
     >>> protocol_of(load("der", n_step=5, seed=3))
@@ -29,13 +29,13 @@ def protocol_of(config: Config, preset: str = "") -> str:
 
 
 def config_named(name: str) -> Config | None:
-    """The settings that the first word of a protocol stands for, if it is a preset's name."""
+    """Return the preset's settings, if the first word of a protocol names one."""
     matches = (base for preset in PRESETS for own, base in versions(preset) if own == name)
     return next(matches, None)
 
 
 def nearest_preset(config: Config, presets: Iterable[str]) -> str:
-    """The one from which `config` departs in the fewest settings, and then the one with its env."""
+    """Return the one that differs in the fewest settings, and then the one with its env."""
 
     def distance(preset: str) -> tuple[int, bool]:
         _, base = _nearest_version(config, preset)
@@ -68,7 +68,7 @@ def _departures(config: Config, base: Config) -> list[str]:
 
 @functools.cache
 def versions(preset: str) -> list[tuple[str, Config]]:
-    """The preset as it is and then as it was, each with its name in reports."""
+    """Return the preset as it is and then as it was, each with its name in reports."""
     current = (RENAMED.get(preset, preset), load(preset))
     earlier = EARLIER_PRESETS.get(preset)
     return [current, (preset, load(preset, **earlier))] if earlier else [current]
@@ -82,7 +82,7 @@ NUMBER = re.compile(r"(-?\d+\.?\d*(?:e[-+]?\d+)?)")
 
 
 def split(protocol: str) -> tuple[str, dict[str, str]]:
-    """The inverse of `protocol_of`: the preset, and each changed value as JSON.
+    """Undo `protocol_of`: the preset, and each changed value as JSON.
 
     A name of any other form, as someone may write in a table of scores, is returned whole.
     """
@@ -113,7 +113,7 @@ def varied(protocols: Iterable[str]) -> dict[str, dict[str, str]]:
 
 
 def short_names(names: dict[Key, str]) -> tuple[str, dict[Key, str]]:
-    """What all the names share, and for each what sets it apart, in the order of those values."""
+    """Return what all the names share, and in order what sets each apart."""
     values = varied(names.values())
     shared = ""
     if values:
@@ -127,5 +127,5 @@ def short_names(names: dict[Key, str]) -> tuple[str, dict[Key, str]]:
 
 
 def natural(text: str) -> list[Any]:
-    """A key that sorts the numbers in a text by their size, so that 2 comes before 10."""
+    """Return a key that sorts the numbers in a text by their size, so that 2 comes before 10."""
     return [float(part) if place % 2 else part for place, part in enumerate(NUMBER.split(text))]

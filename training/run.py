@@ -143,7 +143,10 @@ class Run:
         self.notify("on_log", {"step": self.step, **values})
 
     def mean_max_q(self) -> float | None:
-        """On states that never change, it is a smoother sign of progress than the return."""
+        """Return the mean of the best values on the held-out states.
+
+        On states that never change, it is a smoother sign of progress than the return.
+        """
         count = self.config.held_out_states
         if not (self.counters.updates and 0 < count <= len(self.memory)):
             return None

@@ -8,17 +8,17 @@ from ..configs.schema import Config, ScheduleConfig
 
 
 def linear(start: float, end: float, steps: int, step: int) -> float:
-    """From `start` at step 0 to `end` at `steps`, where it stays."""
+    """Return the value on a line from `start` at step 0 to `end` at `steps`, where it stays."""
     return start + (end - start) * min(max(step / steps, 0.0), 1.0)
 
 
 def exponential(start: float, end: float, steps: int, step: int) -> float:
-    """The distance to `end` shrinks by a factor of e every `steps`."""
+    """Return a value whose distance to `end` shrinks by a factor of e every `steps`."""
     return end + (start - end) * math.exp(-max(step, 0) / steps)
 
 
 def epsilon(config: ScheduleConfig, step: int) -> float:
-    """The chance of a random action."""
+    """Return the chance of a random action."""
     if config.random_warmup and step < config.learning_starts:
         return 1.0
     decay = linear if config.epsilon_decay == "linear" else exponential
@@ -27,14 +27,14 @@ def epsilon(config: ScheduleConfig, step: int) -> float:
 
 
 def actor_epsilon(config: Config, actor: int, step: int) -> float:
-    """Ape-X's: 0.4 for the first actor and 0.4 ** 8 for the last, after any random warm-up."""
+    """Return Ape-X's epsilon: 0.4 for the first actor, and 0.4 ** 8 for the last."""
     if config.random_warmup and step < config.learning_starts:
         return 1.0
     return config.actor_epsilon ** (1 + 7 * actor / max(1, config.actors - 1))
 
 
 def beta(config: Config, step: int) -> float:
-    """The exponent of the importance weights."""
+    """Return the exponent of the importance weights."""
     if not config.beta_steps:
         return config.beta
     start = config.learning_starts
@@ -42,12 +42,12 @@ def beta(config: Config, step: int) -> float:
 
 
 def learning_rate(config: Config, step: int) -> float:
-    """The optimizer's step size, in a run that has a schedule for it."""
+    """Return the optimizer's step size, in a run that has a schedule for it."""
     return linear(config.learning_rate, config.learning_rate_end, config.learning_rate_steps, step)
 
 
 def last_reset(config: Config, step: int) -> int:
-    """The step at which the latest reset of the network fell due, or 0.
+    """Return the step at which the latest reset of the network fell due, or 0.
 
     It is made one step later, so that a validation or the run's end still finds a trained agent.
     """
@@ -62,7 +62,7 @@ def last_reset(config: Config, step: int) -> int:
 
 
 def horizon(config: Config, step: int) -> tuple[int, float]:
-    """BBF's annealed n_step and gamma (Schwarzer et al. 2023). Each reset starts them again.
+    """Return BBF's annealed n_step and gamma (Schwarzer et al. 2023). Each reset starts them again.
 
     Both n_step and 1 - gamma change by a constant factor a step.
     """
@@ -75,13 +75,13 @@ def horizon(config: Config, step: int) -> tuple[int, float]:
 
 
 def updates_due(config: ScheduleConfig, before: int, after: int) -> int:
-    """The updates that fall due between two step counts."""
+    """Return the updates that fall due between two step counts."""
     bursts = times_due(config.update_every, max(before, config.learning_starts), after)
     return bursts * config.updates_per_burst
 
 
 def times_due(period: int, before: int, after: int) -> int:
-    """How many multiples of `period` were passed, however many envs stepped at once."""
+    """Return how many multiples of `period` were passed, however many envs stepped at once."""
     return after // period - before // period if period and after > before else 0
 
 
@@ -90,10 +90,10 @@ AUGMENTATION, RESETS, ACTORS, BASELINE, PLAY_OFF = range(8, 13)
 
 
 def generator(config: Config, *stream: int) -> np.random.Generator:
-    """A new generator, at the start of a stream."""
+    """Return a new generator, at the start of a stream."""
     return np.random.default_rng(np.random.SeedSequence(config.seed, spawn_key=stream))
 
 
 def seed_of(config: Config, *stream: int) -> int:
-    """A seed for a part that makes its own generator."""
+    """Return a seed for a part that makes its own generator."""
     return int(generator(config, *stream).integers(2**63))

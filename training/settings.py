@@ -34,14 +34,17 @@ SEQUENCE_SETTINGS = ("sequence_length", "burn_in", "batch_size", "update_every")
 
 
 def preset_for(env: str) -> str:
-    """The preset that an env picks if none is named."""
+    """Return the preset that an env picks if none is named."""
     if env.startswith("CartPole"):
         return "cartpole"
     return "atari" if is_atari(env) else "minatar" if env.startswith("MinAtar/") else "general"
 
 
 def for_new_run(source: str | os.PathLike[str] | None, settings: dict[str, Any]) -> Config:
-    """Unless a preset is named or extended, the env picks one to fill in the other settings."""
+    """Return the config of a new run.
+
+    Unless a preset is named or extended, the env picks one to fill in the other settings.
+    """
     given = anchored(checked_settings(settings), Path())
     values = (read(source) if source else {}) | given
     if values.get("memory_directory"):  # A resume may start in another working directory.
@@ -135,7 +138,10 @@ def _picked(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def _for_offline(values: dict[str, Any], has_preset: bool) -> dict[str, Any]:
-    """An offline run has no env by default, and takes nothing about acting from its preset."""
+    """Fill in an offline run's settings.
+
+    An offline run has no env by default, and takes nothing about acting from its preset.
+    """
     values = {"env": ""} | values
     if not has_preset:
         picked = (read("atari") if is_atari(values["env"]) else {}) | read("cql")
@@ -166,7 +172,7 @@ def _preset_under(path: Path) -> str:
 
 
 def for_resumed_run(folder: Path, source: Any, settings: dict[str, Any], trusts: bool) -> Config:
-    """The run's own config, with the changes that a resume allows."""
+    """Return the run's own config, with the changes that a resume allows."""
     saved = read_config(folder)
     asked = read(source) if source else {}
     if saved.offline and source:
@@ -242,7 +248,7 @@ def require_same(
 
 
 def essence(key: str, value: Any) -> Any:
-    """The value without the folders of its files, and with tuples as lists, as in release 1."""
+    """Return the value without the folders of its files, and with tuples as lists."""
     if isinstance(value, list | tuple):
         return [essence(key, part) for part in value]
     if isinstance(value, dict):

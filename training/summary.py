@@ -22,7 +22,7 @@ def summarize(
     episodes: list[Episode],
     seconds: float,
 ) -> dict[str, Any]:
-    """The content of summary.json. A figure that the run has no data for is None."""
+    """Return the content of summary.json. A figure that the run has no data for is None."""
     config = run.config
     returns = [episode.total_reward for episode in episodes]
     evaluated = statistics.fmean(returns) if returns else None
@@ -111,7 +111,7 @@ FEWEST_STEPS = 2_000  # That random play may take, however short the evaluation 
 def random_returns(
     run: Run, metrics: list[dict[str, Any]], evaluator: Evaluator, evaluation: list[Episode]
 ) -> list[float]:
-    """Those of the warm-up if it had enough episodes, and otherwise those of a few new ones."""
+    """Return those of the warm-up if it had enough episodes, or else of a few new ones."""
     config = run.config
     if config.offline:  # People often learn from logs because it is unsafe to explore.
         return []

@@ -22,7 +22,7 @@ ECHO_SECONDS = 1.0
 
 
 def usable_cores() -> int:
-    """The cores that this process may use, which in a container are fewer than the machine's."""
+    """Return the cores that this process may use, which a container may limit."""
     cores = (
         len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     )
@@ -139,7 +139,7 @@ class FreeCores:
         self._taken = self._seconds_taken_by_others()
 
     def count(self) -> int:
-        """At least 1. It is cheap enough to call at every step."""
+        """Return the free cores, at least 1. It is cheap enough to call at every step."""
         now = time.monotonic()
         if now - self._sampled_at >= SECONDS_A_SAMPLE:
             taken = self._seconds_taken_by_others()
@@ -173,7 +173,7 @@ LOCAL_STORE_BYTES = 2**30
 
 @contextmanager
 def ray_connection(address: str, local_cpus: int | None = None) -> Iterator[Any]:
-    """The module `ray`, connected to `address`. An earlier connection is used, and kept."""
+    """Yield the module `ray`, connected to `address`. An earlier connection is kept."""
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     try:
         import ray

@@ -81,7 +81,7 @@ class Result:
         return vars(self).setdefault("_policy", Policy(self.agent))
 
     def plot(self) -> "Figure":
-        """The run's curves, as a Matplotlib figure. A notebook shows it."""
+        """Return the run's curves, as a Matplotlib figure. A notebook shows it."""
         from . import plots
 
         return plots.draw_runs([self.folder])

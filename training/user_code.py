@@ -93,7 +93,10 @@ def _file_of(module: str) -> Path | None:
 
 
 def refuse_while_importing() -> None:
-    """A script that trains as it is imported would start a run within the run."""
+    """Refuse to train while a user's file is being imported.
+
+    A script that trains as it is imported would start a run within the run.
+    """
     if _importing:
         raise RunError(
             f"importing {_importing[-1]} starts a training run. Put its call of train under "
@@ -102,7 +105,7 @@ def refuse_while_importing() -> None:
 
 
 def find(name: str, argument: str) -> Any:
-    """The callable called `name`. `argument` is how it would be passed to `train`."""
+    """Return the callable called `name`. `argument` is how it would be passed to `train`."""
     if name.startswith(NAMELESS):
         raise RunError(
             f"this run's {argument} came from Python and has no name to import. Pass it again: "
@@ -124,7 +127,7 @@ def find(name: str, argument: str) -> Any:
 
 
 def find_network(name: str) -> Any:
-    """The function that a config's `network` names, if it names one."""
+    """Return the function that a config's `network` names, if it names one."""
     return find(name, "network") if name else None
 
 
@@ -140,12 +143,15 @@ def make(entry: str | dict[str, Any], argument: str, *first: Any) -> Any:
 
 
 def name_in(entry: str | dict[str, Any]) -> str:
-    """The name in an entry that `make` takes."""
+    """Return the name in an entry that `make` takes."""
     return entry["name"] if isinstance(entry, dict) else entry
 
 
 def _with_tuples(function: Any, options: dict[str, Any]) -> dict[str, Any]:
-    """TOML has only lists, so one becomes a tuple where the function's annotation asks for that."""
+    """Return the options with tuples where the function asks for them.
+
+    TOML has only lists, so one becomes a tuple where the function's annotation asks for that.
+    """
     if not any(isinstance(value, list) for value in options.values()):
         return options
     converted = dict(options)
@@ -161,7 +167,7 @@ LONGEST_LIST = 32
 
 
 def name_of(function: Any) -> str:
-    """`module:callable` or `file.py:callable`, if that would import this very function or class."""
+    """Return the `module:callable` or `file.py:callable` that imports this very object."""
     module = sys.modules.get(getattr(function, "__module__", ""))
     name = getattr(function, "__qualname__", "")
     file = getattr(module, "__file__", None) or ""
@@ -227,7 +233,7 @@ def _can_be_keywords(kind: type, arguments: dict[str, Any]) -> bool:
 
 
 def name_of_network(module: nn.Module) -> str:
-    """A name that modules share only if their layers, shapes and plain attributes are the same."""
+    """Return a name that stands for a module's layers, shapes and plain attributes."""
     layers = [
         (type(layer).__qualname__, {k: v for k, v in vars(layer).items() if _is_setting(k, v)})
         for layer in module.modules()
@@ -242,5 +248,5 @@ def _is_setting(name: str, value: Any) -> bool:
 
 
 def _steady_repr(value: Any) -> str:
-    """Addresses would make equal objects differ from one process to the next."""
+    """Return a repr without addresses, which differ from one process to the next."""
     return " ".join(re.sub(r" at 0x[0-9a-fA-F]+", "", repr(value)).split())

@@ -30,7 +30,7 @@ class ConvPath(TorchPath):
         agent.optimizer.rmsprop_shortcut = rmsprop_on_tensors
 
     def describe(self, agent: Any) -> str:
-        """Which code the next update will run on, and why."""
+        """Return which code the next update will run on, and why."""
         encoders: list[Any] = [
             encoder for encoder in _image_encoders(agent.online) if encoder.shortcut
         ]
@@ -57,7 +57,7 @@ class Layer(NamedTuple):
 
 
 def can_compile(encoder: Image, config: AgentConfig) -> bool:
-    """Whether convolving.py knows layers like these."""
+    """Return whether conv_kernels.py knows layers like these."""
     return all([
         OPENMP and encoder.is_picture and not config.bfloat16,
         all(len(weights) % PANEL == 0 for weights in encoder.parameters()),
@@ -88,7 +88,7 @@ class Convolutions:
             scaling = []
 
     def objection(self, encoder: Image) -> str:
-        """Why torch has to run the layers, if it does."""
+        """Return why torch has to run the layers, if it does."""
         return guard.CONVOLVING.replaced() or self._guard.objection(self._examine, encoder, encoder)
 
     def _examine(self, encoder: Image) -> str:
@@ -105,7 +105,7 @@ class Convolutions:
         )
 
     def __call__(self, encoder: Image, obs: Tensor) -> Tensor | None:
-        """As `encoder.convolve(obs)`, or None if torch has to do it."""
+        """Return `encoder.convolve(obs)`, or None if torch has to do it."""
         # An export records only torch's own operations.
         if (
             torch.jit.is_tracing()
@@ -140,7 +140,10 @@ def _padded(size: Any, pads: Pads) -> tuple[int, int]:
 
 
 def _layer(conv: nn.Conv2d, size: Any, strides: Any, pads: Pads, scaling: list[float]) -> Layer:
-    """`strides` are the input's, in floats, between its rows, columns and channels."""
+    """Plan one convolution.
+
+    `strides` are the input's, in floats, between its rows, columns and channels.
+    """
     (channels, inputs, kernel, _), stride = conv.weight.shape, conv.stride[0]
     row, column = np.indices([(side - kernel) // stride + 1 for side in size])
     height, width = _padded(row.shape, pads)
@@ -164,7 +167,7 @@ def _layer(conv: nn.Conv2d, size: Any, strides: Any, pads: Pads, scaling: list[f
 
 
 def grid_plan(conv: Any, size: Any) -> Plan:
-    """For one layer without padding, on floats with their channels last."""
+    """Plan one layer without padding, on floats with their channels last."""
     strides = size[1] * conv.in_channels, conv.in_channels, 1
     return _layer(conv, size, strides, (0, 0, 0, 0), []).plan
 
@@ -184,7 +187,7 @@ def _team(parts: int) -> tuple[int, int, int]:
 
 
 def _forward(layers: list[Layer], arrays: list[np.ndarray], pixels: Tensor) -> list[Images]:
-    """The pixels, and then each layer's outputs."""
+    """Return the pixels, and then each layer's outputs."""
     count = len(pixels)
     parts = min(torch.get_num_threads(), count)
     stack = [_images(pixels.numpy(), *pixels.shape[2:])]
@@ -225,7 +228,7 @@ class _Convolve(torch.autograd.Function):
 def _backward(
     plan: Plan, x: Images, y: Images, weight: np.ndarray, for_y: np.ndarray, parts: int
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The gradients for the layer's inputs, weights and biases."""
+    """Return the gradients for the layer's inputs, weights and biases."""
     channels, count = weight.shape[-1], len(for_y)
     panels, for_x = floats(0, 0, 0), floats(0, 0)
     if not len(plan.scaling):

@@ -59,7 +59,10 @@ def clear(array: Array) -> None:
 
 @vectorized
 def _compare_pixels(images: Images, base: int, image: int) -> None:
-    """The base is marked as differing everywhere, so that all its patches are listed."""
+    """Mark the pixels that differ from the base image's.
+
+    The base is marked as differing everywhere, so that all its patches are listed.
+    """
     differs = images.differs[image].reshape(-1)
     for i in range(len(differs)):
         differs[i] = image == base
@@ -71,7 +74,10 @@ def _compare_pixels(images: Images, base: int, image: int) -> None:
 
 @vectorized
 def _compare_patches(plan: Plan, pixels: Array, outputs: Array) -> None:
-    """An output differs if a pixel in its patch does. Its padding never differs."""
+    """Mark the outputs that differ from the base image's.
+
+    An output differs if a pixel in its patch does. Its padding never differs.
+    """
     marks, (rows, columns) = outputs.reshape(-1), plan.places.shape
     clear(marks)
     for row in range(rows):
@@ -82,7 +88,10 @@ def _compare_patches(plan: Plan, pixels: Array, outputs: Array) -> None:
 
 @vectorized
 def _any_in_square(corner: int, side: int, width: int) -> bool:
-    """It reads four marks at a time, so up to three bytes past the square."""
+    """Return whether a square has a mark.
+
+    It reads four marks at a time, so up to three bytes past the square.
+    """
     found = 0
     for left in range(0, side, 4):
         marks = 0
@@ -138,7 +147,10 @@ def _forward_group(
 
 @vectorized
 def multiply_patches(plan: Plan, c: Any, a: Any, weights: int, bias: int, count: int) -> None:
-    """`c` lists the outputs and `a` the patches, as for `listed_product`."""
+    """Convolve some patches.
+
+    `c` lists the outputs and `a` the patches, as for `listed_product`.
+    """
     for column in range(0, plan.rows[1], 4 * PANEL):
         start, b = (bias + column, address(plan.zeros)), (weights + column, plan.rows[1])
         listed_product((c[0] + column, c[1]), start, a, b, count, len(plan.terms), ZERO)
@@ -162,7 +174,10 @@ def _backward(
     part: int, plan: Plan, x: Images, y: Images, panels: Array, for_y: Array, rooms: Array,
     lists: Array, gradients: Array, for_weights: Array, for_x: Array,
 ) -> None:  # fmt: skip
-    """`for_y` is the loss's grad at each output, and so on. `gradients` is room to work in."""
+    """Work out one part's gradients.
+
+    `for_y` is the gradient at each output, and so on. `gradients` is room to work in.
+    """
     base, end = _bounds(part, len(rooms), x)
     _add_to_base(y, for_y, base, end)
     for first in range(base, end, plan.group):
@@ -200,7 +215,10 @@ def _through_relu(y: Images, for_y: Array, offsets: Array, gradients: Array) -> 
 def add_for_weights(
     plan: Plan, source: int, patches: Array, gradients: Array, total: Array
 ) -> None:
-    """`total` has a row for each term, and a last one for the bias, whose input is always 1."""
+    """Add some patches' share to the gradient of the weights.
+
+    `total` has a row for each term, and a last one for the bias, whose input is always 1.
+    """
     inputs = source, address(plan.terms), address(patches)
     ones = address(plan.one), address(plan.zeros), address(plan.zeros)
     for column in range(0, total.shape[1], PANEL):
@@ -213,7 +231,10 @@ def add_for_weights(
 
 @vectorized
 def _for_inputs(plan: Plan, gradients: Array, panels: Array, patches: Array, total: Array) -> None:
-    """These inputs have their channels last, so a panel's terms lie side by side."""
+    """Work out the gradient of the inputs.
+
+    These inputs have their channels last, so a panel's terms lie side by side.
+    """
     clear(total.reshape(-1))
     a = address(gradients), address(plan.rows), address(plan.columns)
     for p in range(len(panels)):
@@ -233,7 +254,7 @@ def forward(openmp: int, threads: int, parts: int, *arguments: Any) -> None:
 
 @long_kernel
 def backward(openmp: int, threads: int, parts: int, *arguments: Any) -> None:
-    """The same for the backward pass."""
+    """Run the backward pass on torch's threads."""
     _backward_in_parts(openmp, threads, parts, arguments)
 
 

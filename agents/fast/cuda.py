@@ -60,7 +60,10 @@ class GraphPath(PinnedPath):
         self._recordings: dict[Any, RecordedGraph] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy of the agent has other weights than those that these graphs read."""
+        """Leave the graphs out of a copy.
+
+        A copy of the agent has other weights than those that these graphs read.
+        """
         return vars(self) | {"_stream": None, "_calls": Counter(), "_recordings": {}}
 
     def _objection(self, agent: Any) -> str:
@@ -91,7 +94,7 @@ class GraphPath(PinnedPath):
         return changed or guard.changed_layer(agent.target, self._built, "target")
 
     def describe(self, agent: Any) -> str:
-        """Which code the next update will run on, and why."""
+        """Return which code the next update will run on, and why."""
         objection = self._objection(agent)
         return f"plain torch, because {objection}" if objection else "CUDA graphs, as was asked"
 
@@ -112,7 +115,7 @@ class GraphPath(PinnedPath):
         return map_leaves(torch.clone, outputs)
 
     def _warm_up(self, agent: Any, method: Callable[..., Nest], arrays: Nest) -> Nest:
-        """A real call, on the stream that will record, so that torch's libraries are set up."""
+        """Make a real call on the stream that will record, so that torch's libraries are set up."""
         self._stream = self._stream or torch.cuda.Stream(agent.device)
         main = torch.cuda.current_stream(agent.device)
         self._stream.wait_stream(main)
@@ -133,7 +136,10 @@ class GraphPath(PinnedPath):
 
 @contextmanager
 def _own_workspace() -> Iterator[None]:
-    """As torch.compile does: cuBLAS then works in the graph's memory, which nothing else frees."""
+    """Give cuBLAS a workspace for one graph.
+
+    As torch.compile does: cuBLAS then works in the graph's memory, which nothing else frees.
+    """
     torch._C._cuda_clearCublasWorkspaces()
     try:
         yield
@@ -145,7 +151,10 @@ ALIGNMENT = 256  # Bytes. Kernels are chosen by their inputs' alignment, and may
 
 
 def pack(arrays: Nest, pinned: bool) -> Tensor:
-    """Torch reuses a pinned block only once the copy from it is done."""
+    """Copy arrays into one block of bytes.
+
+    Torch reuses a pinned block only once the copy from it is done.
+    """
     parts = leaves(arrays)
     packed = torch.empty(sum(map(_room, parts)), dtype=torch.uint8, pin_memory=pinned)
     for array, place in zip(parts, _places(packed.numpy(), parts), strict=True):

@@ -176,7 +176,7 @@ class Functions:
         self._originals = list(map(getattr, self._owners, self._names))
 
     def replaced(self) -> str:
-        """Objects if someone has put another function in the place of one."""
+        """Object if someone has put another function in the place of one."""
         current = list(map(getattr, self._owners, self._names))
         if current == self._originals:
             return ""
@@ -226,7 +226,7 @@ MEAN_RULE = Functions(
 
 
 def overridden_method(agent: "DQN", *names: str) -> str:
-    """Objects if a subclass or an assignment has replaced one of these methods of a DQN."""
+    """Object if a subclass or an assignment has replaced one of these methods of a DQN."""
     for name in names:
         if not _is_from_dqn(getattr(getattr(agent, name), "__func__", None)):
             return f"DQN.{name} has been replaced"
@@ -241,7 +241,7 @@ def _is_from_dqn(function: Any) -> bool:
 
 
 def blueprint(network: nn.Module) -> dict[str, Any]:
-    """All that decides what each layer computes, but for the values of its weights."""
+    """Return all that decides what each layer computes, but for the values of its weights."""
 
     def describe(layer: nn.Module) -> Any:
         attributes = {k: repr(v) for k, v in vars(layer).items() if k not in BOOKKEEPING}
@@ -255,7 +255,7 @@ def blueprint(network: nn.Module) -> dict[str, Any]:
 
 
 def changed_layer(network: nn.Module, built: dict[str, Any], title: str) -> str:
-    """Objects to a hook, and to any departure from the blueprint with which it was built."""
+    """Object to a hook, and to any departure from the blueprint with which it was built."""
     if any(GLOBAL_HOOKS):
         return "there is a hook on all torch modules"
     now = blueprint(network)
@@ -269,7 +269,7 @@ def changed_layer(network: nn.Module, built: dict[str, Any], title: str) -> str:
 
 
 def unusual_parameter(network: nn.Module) -> str:
-    """Objects to a parameter that is frozen or has a hook on its gradient."""
+    """Object to a parameter that is frozen or has a hook on its gradient."""
     for name, parameter in network.named_parameters("online"):
         if not parameter.requires_grad:
             return f"{name} is frozen"

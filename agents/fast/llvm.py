@@ -27,10 +27,10 @@ Vectors = list[list[Any]]
 
 
 def _tile(context: Any, c: Any, a: Any, b: Any, rows: Any, depth: Any) -> Any:
-    """c = a @ b, for up to ROWS rows and exactly COLUMNS columns, over `depth` terms.
+    """Set c = a @ b, for up to ROWS rows and exactly COLUMNS columns, over `depth` terms.
 
-    Each matrix is (address, bytes between rows, bytes between columns). Only the columns of `a`
-    may lie apart.
+    Each matrix is (address, bytes between rows, bytes between columns). Only the columns of `a` may
+    lie apart.
     """
     matrix = types.UniTuple(types.int64, 3)
     return types.none(matrix, matrix, matrix, types.int64, types.int64), _emit_tile
@@ -39,7 +39,7 @@ def _tile(context: Any, c: Any, a: Any, b: Any, rows: Any, depth: Any) -> Any:
 def _listed_tile(
     context: Any, c: Any, start: Any, a: Any, b: Any, rows: Any, depth: Any, floor: Any
 ) -> Any:
-    """c = max(start + a @ b, floor), for up to PANEL_ROWS rows and exactly PANEL columns.
+    """Set c = max(start + a @ b, floor), for up to PANEL_ROWS rows and exactly PANEL columns.
 
     Rows and terms may lie anywhere, as int64 lists give their offsets in bytes. `c` and `start` are
     (address, list of rows), `a` is (address, list of rows, list of terms), and `b` is (address,
@@ -56,7 +56,7 @@ listed_tile: Any = intrinsic(_listed_tile)
 
 @vectorized
 def listed_product(c: Any, start: Any, a: Any, b: Any, rows: int, depth: int, floor: Any) -> None:
-    """`listed_tile`, for any number of rows."""
+    """Do what `listed_tile` does, for any number of rows."""
     for row in range(0, rows, PANEL_ROWS):
         skip = 8 * row
         c_rest, start_rest = (c[0], c[1] + skip), (start[0], start[1] + skip)
@@ -65,12 +65,12 @@ def listed_product(c: Any, start: Any, a: Any, b: Any, rows: int, depth: int, fl
 
 @vectorized
 def address(array: np.ndarray) -> Any:
-    """Where the array's data begins."""
+    """Return where the array's data begins."""
     return np.int64(array.ctypes.data)
 
 
 def floats(*shape: int) -> np.ndarray:
-    """An empty array that starts at a cache line, as NumPy's own do not."""
+    """Return an empty array that starts at a cache line, as NumPy's own do not."""
     room = np.empty(4 * math.prod(shape) + 64, np.uint8)
     return np.ndarray(shape, np.float32, room, offset=-room.ctypes.data % 64)
 
@@ -105,7 +105,10 @@ def _emit_listed_tile(context: Any, builder: Any, signature: Any, arguments: Any
 
 
 def _rows(builder: Any, most: int, count: Any) -> list[Any]:
-    """A tile with too few rows does its last one several times, and so needs no branch."""
+    """Return the number of each row of a tile.
+
+    A tile with too few rows does its last one several times, and so needs no branch.
+    """
     last = builder.sub(count, INT64(1))
     return [
         builder.select(builder.icmp_signed("<", last, INT64(r)), last, INT64(r))
@@ -116,7 +119,10 @@ def _rows(builder: Any, most: int, count: Any) -> list[Any]:
 def _add_product(
     builder: Any, starts: Vectors, a_rows: list[Any], offset_of: Any, b: Any, depth: Any
 ) -> Vectors:
-    """`offset_of(term)` is where a term lies in each row of `a`."""
+    """Emit the loop that adds a product to some sums.
+
+    `offset_of(term)` is where a term lies in each row of `a`.
+    """
     sums = [[cgutils.alloca_once_value(builder, start) for start in row] for row in starts]
     with cgutils.for_range(builder, depth) as term:
         offset = offset_of(term.index)
@@ -156,8 +162,10 @@ RUNNER = ir.FunctionType(ir.VoidType(), [TASK.as_pointer(), POINTER, INT32, INT3
 
 
 def in_parts(work: Any) -> Any:
-    """Gives compiled code `run(OPENMP, threads, parts, arguments)`, which calls
-    `work(part, *arguments)` for each part. `work` must neither allocate nor raise."""
+    """Give compiled code `run(OPENMP, threads, parts, arguments)`, to call `work` on each part.
+
+    `work` must neither allocate nor raise.
+    """
 
     def typed(typing: Any, runner: Any, threads: Any, parts: Any, arguments: Any) -> Any:
         work.compile((types.int64, *arguments))
@@ -179,7 +187,7 @@ def in_parts(work: Any) -> Any:
 
 
 def _task(context: Any, module: Any, compiled: Any, job_type: Any) -> Any:
-    """Takes parts from a job of (next part, parts, arguments), until none is left."""
+    """Take parts from a job of (next part, parts, arguments), until none is left."""
     task = ir.Function(module, TASK, module.get_unique_name("task"))
     task.linkage = "internal"
     start, take, work, end = (task.append_basic_block() for _ in range(4))

@@ -404,11 +404,14 @@ class FlatState:
         self._views: list[Tensor] = []
 
     def __reduce__(self) -> Any:
-        """The tensors of an agent's copy are no views of this array."""
+        """Start a copy afresh.
+
+        The tensors of an agent's copy are no views of this array.
+        """
         return FlatState, ()
 
     def array(self) -> np.ndarray:
-        """Of shape (4, weights)."""
+        """Return the array, of shape (4, weights)."""
         if self._flat.data_ptr() != self._address:  # `share_memory` moves all views together.
             self._array = self._flat.numpy()
             self._address = self._flat.data_ptr()

@@ -49,7 +49,7 @@ def rmsprop(
 
 
 def rmsprop_on_tensors(*arguments: Any) -> bool:
-    """Takes the arguments of `optimizers.rmsprop`. False if torch has to do it."""
+    """Do what `optimizers.rmsprop` does, or return False if torch has to do it."""
     return not (guard.RMSPROP.replaced() or _objection()) and _rmsprop_on_tensors(*arguments)
 
 

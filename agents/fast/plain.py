@@ -22,7 +22,7 @@ class TorchPath:
         return self.call(agent, agent._burst, batch, noises)
 
     def values(self, agent: Any, obs: Nest, noise: np.ndarray | None) -> np.ndarray:
-        """The Q-values of a batch of observations."""
+        """Return the Q-values of a batch of observations."""
         return self.call(agent, agent._predict, obs, noise).numpy(force=True)
 
     def call(self, agent: Any, method: Callable[..., Nest], *arrays: Nest) -> Nest:
@@ -30,5 +30,5 @@ class TorchPath:
         return method(*on_device(arrays, agent.device))
 
     def describe(self, agent: Any) -> str:
-        """Which code the next update will run on, and why."""
+        """Return which code the next update will run on, and why."""
         return f"plain torch, because {self._reason}"

@@ -19,7 +19,7 @@ READABLE = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinar
 
 
 def leaf_spaces(space: Space) -> Nest:
-    """The array spaces within `space`, arranged as its values are."""
+    """Return the array spaces within `space`, arranged as its values are."""
     if isinstance(space, spaces.Dict):
         return {key: leaf_spaces(part) for key, part in space.items()}
     if isinstance(space, spaces.Tuple):
@@ -30,7 +30,7 @@ def leaf_spaces(space: Space) -> Nest:
 
 
 def example_batch(space: Space) -> Nest:
-    """Two observations as tensors, for finding shapes."""
+    """Return two observations as tensors, for finding shapes."""
 
     def example(leaf: Any) -> Tensor:
         return torch.as_tensor(np.full((2, *leaf.shape), getattr(leaf, "start", 0), leaf.dtype))
@@ -75,7 +75,7 @@ def scaled_parts(encoder: nn.Module, obs: Nest) -> Iterator[tuple[InputScaling, 
 
 
 def has_picture(space: Space) -> bool:
-    """Whether any part of the space is an image that is larger than a grid."""
+    """Return whether any part of the space is an image that is larger than a grid."""
     shapes = [(leaf.shape, image_axes(leaf.shape)) for leaf in leaves(leaf_spaces(space))]
     return any(axes and min(shape[a] for a in axes) >= SMALLEST_PICTURE for shape, axes in shapes)
 

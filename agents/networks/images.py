@@ -26,7 +26,10 @@ MOST_FEATURES = 8192
 
 
 def image_axes(shape: tuple[int, ...]) -> tuple[int, int] | None:
-    """The axes of height and width, if this is a picture or a grid. All others are channels."""
+    """Return the axes of height and width, if this is a picture or a grid.
+
+    All others are channels.
+    """
     n = len(shape)
     if n < 3:
         return (0, 1) if n == 2 and min(shape) >= SMALLEST_PICTURE else None
@@ -37,7 +40,7 @@ def image_axes(shape: tuple[int, ...]) -> tuple[int, int] | None:
 
 
 def holds_pixels(space: Any) -> bool:
-    """Whether the space's values run from 0 to 255."""
+    """Return whether the space's values run from 0 to 255."""
     return isinstance(space, spaces.Box) and space.low.min() == 0 and space.high.max() == 255
 
 
@@ -83,7 +86,7 @@ class Pixels(nn.Module):
         self._config = config
 
     def _prepared(self, obs: Tensor) -> Tensor:
-        """From observations to floats of shape (rows, channels, height, width)."""
+        """Turn observations into floats of shape (rows, channels, height, width)."""
         if self.gain:
             obs = with_differences(obs, self.gain, self.grey)
         return self._scaled(self._channels_last(obs)).permute(0, 3, 1, 2)
@@ -115,12 +118,12 @@ class Image(Pixels):
         self.shortcut: Callable[[Image, Tensor], Tensor | None] | None = None
 
     def forward(self, obs: Tensor) -> Tensor:
-        """From observations to features of shape (rows, features)."""
+        """Return features of shape (rows, features)."""
         features = self.shortcut(self, obs) if self.shortcut else None
         return self.convolve(obs) if features is None else features
 
     def convolve(self, obs: Tensor) -> Tensor:
-        """The same, in plain torch."""
+        """Do the same, in plain torch."""
         x = self._prepared(obs)
         with self._precision(x):
             for layer, (left, right, top, bottom) in zip(self.layers, self.pads, strict=True):
@@ -133,7 +136,7 @@ class Image(Pixels):
 def _convolutions(
     channels: int, size: tuple[int, ...], config: AgentConfig
 ) -> tuple[nn.ModuleList, list[Pads]]:
-    """The layers, and all the padding of each."""
+    """Return the layers, and all the padding of each."""
     layers = nn.ModuleList()
     all_pads: list[Pads] = []
     for width, kernel, stride in config.convolutions or default_convolutions(size):
@@ -152,12 +155,12 @@ def _convolutions(
 
 
 def same_padding(side: int, kernel: int, stride: int) -> int:
-    """The padding, on both ends together, that leaves ceil(side / stride) outputs."""
+    """Return the padding, on both ends together, that leaves ceil(side / stride) outputs."""
     return max(0, (math.ceil(side / stride) - 1) * stride + kernel - side)
 
 
 def default_convolutions(size: tuple[int, ...]) -> Layers:
-    """The usual ones, and then as many halvings as a large image needs."""
+    """Return the usual ones, and then as many halvings as a large image needs."""
     layers: Layers = NATURE_CNN if min(size) >= SMALLEST_PICTURE else GRID_CNN
     while True:
         sides = size
@@ -189,7 +192,7 @@ class Impala(Pixels):
         self.layers = nn.Sequential(*layers)
 
     def forward(self, obs: Tensor) -> Tensor:
-        """From observations to features of shape (rows, features)."""
+        """Return features of shape (rows, features)."""
         x = self._prepared(obs)
         with self._precision(x):
             x = self.layers(x)

@@ -41,7 +41,10 @@ class Dense(nn.Module):
             self.bias_sigma = nn.Parameter(_floats(outputs).fill_(sigma))
 
     def forward(self, x: Tensor, noise: Noise = None) -> Tensor:
-        """A noisy layer takes two vectors from `noise`: one for its inputs, one for its outputs."""
+        """Apply the layer.
+
+        A noisy layer takes two vectors from `noise`: one for its inputs, one for its outputs.
+        """
         y = F.linear(x, self.weight, self.bias) if noise is None else self._noisy(x, noise)
         if not self.is_hidden:
             return y
@@ -94,12 +97,12 @@ class Core(nn.GRU):
         super().__init__(inputs, units, batch_first=True, dtype=torch.float32)
 
     def unroll(self, features: Tensor, state: Tensor) -> Tensor:
-        """From (rows, steps, features) and (rows, units), to the state after each step."""
+        """Return the state after each step, from (rows, steps, features) and (rows, units)."""
         # cuDNN gives a gradient only in training mode, which changes nothing else in one layer.
         return self.train()(features, state[None].contiguous())[0]
 
     def step(self, features: Tensor, state: Tensor) -> Tensor:
-        """One step of `unroll`, written out so that it can be exported for any number of rows."""
+        """Take one step of `unroll`, in a way that can be exported for any number of rows."""
         reset, keep, new = F.linear(features, self.weight_ih_l0, self.bias_ih_l0).chunk(3, dim=1)
         recalled = F.linear(state, self.weight_hh_l0, self.bias_hh_l0).chunk(3, dim=1)
         reset = torch.sigmoid(reset + recalled[0])
@@ -118,11 +121,11 @@ class QuantileEmbedding(nn.Module):
         self.linear = nn.Linear(COSINES, features, dtype=torch.float32)
 
     def forward(self, features: Tensor, levels: Tensor) -> Tensor:
-        """From (rows, features) and (rows or 1, atoms), to (rows, atoms, features)."""
+        """Return (rows, atoms, features), from (rows, features) and (rows or 1, atoms)."""
         frequencies = math.pi * torch.arange(1, COSINES + 1, device=levels.device)
         return features[:, None] * self.linear(torch.cos(levels[:, :, None] * frequencies)).relu()
 
 
 def even_levels(count: int, device: torch.device) -> Tensor:
-    """The middles of `count` equal parts of 0 to 1, with shape (1, count)."""
+    """Return the middles of `count` equal parts of 0 to 1, with shape (1, count)."""
     return (torch.arange(count, device=device)[None] + 0.5) / count

@@ -82,7 +82,9 @@ class QNetwork(nn.Module):
     def forward(
         self, obs: Nest, noise: Tensor | None = None, levels: Tensor | None = None
     ) -> Tensor:
-        """`noise` comes from `draw_noise`. Without it, noisy layers use their mean weights.
+        """Return the outputs for a batch of observations.
+
+        `noise` comes from `draw_noise`. Without it, noisy layers use their mean weights.
 
         An implicit head gives the quantiles at `levels`, which by default are evenly spaced.
         """
@@ -96,17 +98,17 @@ class QNetwork(nn.Module):
         return outputs + (prior * self.scaling.statistics[1] if self.scaling else prior)
 
     def step(self, obs: Nest, state: Tensor, noise: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """For a recurrent network: its outputs, and its next state."""
+        """Return a recurrent network's outputs, and its next state."""
         assert self.core is not None
         state = self.core.step(self.features(obs), state)
         return self.outputs_from(state, self.split_noise(noise)), state
 
     def split_noise(self, noise: Tensor | None) -> Noise:
-        """The noise of one pass, as the layers take it in turn."""
+        """Return the noise of one pass, as the layers take it in turn."""
         return None if noise is None else iter(noise.split(self.noise_sizes))
 
     def features(self, obs: Nest, draws: Noise = None) -> Tensor:
-        """The encoder, and all hidden layers but the last."""
+        """Apply the encoder, and all hidden layers but the last."""
         x = self.encoder(obs)
         scale = self._config.encoder_grad_scale
         if scale != 1 and x.requires_grad:
@@ -114,7 +116,7 @@ class QNetwork(nn.Module):
         return _through(self.trunk, x, draws)
 
     def outputs_from(self, x: Tensor, draws: Noise = None, levels: Tensor | None = None) -> Tensor:
-        """The last hidden layer, and the outputs."""
+        """Apply the last hidden layer, and the output layer."""
         if self.embedding is None:
             return self._streams(x, draws)
         levels = even_levels(self._config.atoms, x.device) if levels is None else levels
@@ -128,7 +130,7 @@ class QNetwork(nn.Module):
         return self.scaling(outputs) if self.scaling else outputs
 
     def values(self, outputs: Tensor) -> Tensor:
-        """The Q-values, of shape (rows, actions): for a distribution, its mean."""
+        """Return the Q-values, of shape (rows, actions): for a distribution, its mean."""
         if self.atoms is not None:
             return (outputs.softmax(dim=2) * self.atoms).sum(dim=2)
         if self._config.distribution != "none" or self._config.ensemble:
@@ -166,12 +168,12 @@ class QNetwork(nn.Module):
         return [*self.parameters(), *buffers]
 
     def training_mode(self) -> AbstractContextManager:
-        """Turns on a user's dropout and the like, and lets spectral norms follow the weights."""
+        """Turn on a user's dropout and the like, and lets spectral norms follow the weights."""
         has_modes = isinstance(self.encoder, Custom) or self._config.spectral_norm
         return _training(self.encoder) if has_modes else nullcontext()
 
     def draw_noise(self, rng: np.random.Generator) -> np.ndarray:
-        """The noise of all layers for one pass."""
+        """Return the noise of all layers for one pass."""
         normal = rng.standard_normal(sum(self.noise_sizes), np.float32)
         while self._config.noise_truncated and (outside := abs(normal) > 2).any():
             normal[outside] = rng.standard_normal(outside.sum(), np.float32)
@@ -236,6 +238,6 @@ def _xavier(modules: Iterable[nn.Module]) -> None:
 
 
 def _own_weight(layer: Any) -> Tensor:
-    """Behind a spectral norm, `weight` is only computed from it."""
+    """Return a layer's weight as it is stored, before any spectral norm."""
     is_normalized = hasattr(layer, "parametrizations")
     return layer.parametrizations.weight.original if is_normalized else layer.weight

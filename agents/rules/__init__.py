@@ -12,7 +12,7 @@ __all__ = ["Rule"]
 
 
 def built_in_rule(config: AgentConfig) -> Rule:
-    """The rule that the settings ask for."""
+    """Return the rule that the settings ask for."""
     if config.cloning:
         return Cloning()
     # A softmax policy has no best action for a second network to choose.

@@ -43,7 +43,7 @@ def project(points: Tensor, probabilities: Tensor, atoms: Tensor) -> Tensor:
 
 
 def cross_entropy(logits: Tensor, td_target: Tensor) -> Tensor:
-    """From logits and the probabilities that they should give, to a loss for each row."""
+    """Return each row's loss, from its logits and the probabilities that they should give."""
     return -(td_target * logits.log_softmax(dim=1)).sum(dim=1)
 
 

@@ -52,19 +52,24 @@ class Ensemble(Mean):
 
 
 def huber_loss(value: Tensor, td_target: Tensor, threshold: float = 1.0) -> Tensor:
-    """Its gradient is the error, clipped to the threshold."""
+    """Return the loss whose gradient is the error, clipped to the threshold."""
     return F.huber_loss(value, td_target, reduction="none", delta=threshold)
 
 
 def squared_loss(value: Tensor, td_target: Tensor) -> Tensor:
-    """It has no factor of a half, as in Dopamine (Castro et al. 2018) and CleanRL."""
+    """Return the squared error.
+
+    It has no factor of a half, as in Dopamine (Castro et al. 2018) and CleanRL.
+    """
     return F.mse_loss(value, td_target, reduction="none")
 
 
 def clipped_loss(
     value: Tensor, td_target: Tensor, weight: Tensor, threshold: float = 1.0
 ) -> Tensor:
-    """Once it is multiplied by `weight`, its gradient is clip(weight * error).
+    """Return dqn_zoo's clipped loss.
+
+    Once it is multiplied by `weight`, its gradient is clip(weight * error).
 
     This is the loss of dqn_zoo's prioritized agent (Quan and Ostrovski 2020).
     """

@@ -49,7 +49,7 @@ class QFunction:
         return self.values(self.outputs(obs))
 
     def outputs(self, obs: Nest) -> Tensor:
-        """The last layer: Q-values, or logits or quantiles of shape (rows, actions, atoms)."""
+        """Return Q-values, or logits or quantiles of shape (rows, actions, atoms)."""
         if self._ahead and self._ahead[0] is obs:
             return self._ahead[1]()
         if self._learns and torch.is_grad_enabled():
@@ -71,7 +71,7 @@ class QFunction:
         self._ahead = obs, hand_out(lambda: plain.outputs(obs))
 
     def values(self, outputs: Tensor) -> Tensor:
-        """The Q-values that `outputs` stand for."""
+        """Return the Q-values that `outputs` stand for."""
         return self.network.values(outputs)
 
     @property
@@ -112,7 +112,7 @@ class Unrolled(QFunction):
 
 
 def unroll(network: QNetwork, history: SequenceHistory) -> Tensor:
-    """The state after each step that follows the burn-in, of shape (sequences, steps, units)."""
+    """Return the states after the burn-in, of shape (sequences, steps, units)."""
     with torch.no_grad():
         warming = _states(network, history.burn_in, history.burn_in_mask, history.state)
         # Place 0 is the stored state, for a sequence that starts its episode.
@@ -131,7 +131,7 @@ def _states(network: Any, obs: Nest, mask: Tensor, state: Tensor) -> Tensor:
 
 
 def q_function_for(batch: Transitions, *arguments: Any, **options: Any) -> QFunction:
-    """The kind of `QFunction` that suits the batch."""
+    """Return the kind of `QFunction` that suits the batch."""
     if batch.history is None:
         return QFunction(*arguments, **options)
     return Unrolled(batch, *arguments, **options)

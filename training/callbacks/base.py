@@ -56,7 +56,7 @@ class Callback:
         """Called when the run has finished and is scored. `run.summary` then has its figures."""
 
     def state_dict(self) -> dict[str, Any]:
-        """What a checkpoint should keep: numbers, text, arrays, tensors, and lists or dicts."""
+        """Return what a checkpoint should keep: numbers, text, arrays, tensors, containers."""
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -184,7 +184,10 @@ def _state_or_error(callback: Callback) -> Any:
 
 
 def _by_name(callbacks: list[Callback]) -> dict[str, Callback]:
-    """States are matched by class, so that a resumed run may have other callbacks beside them."""
+    """Return the callbacks by the names under which their states are saved.
+
+    States are matched by class, so that a resumed run may have other callbacks beside them.
+    """
     seen = Counter[str]()
     named = {}
     for callback in callbacks:

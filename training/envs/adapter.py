@@ -91,7 +91,10 @@ class Adapter(gym.Wrapper):
         return self._masks.unread
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
-        """The vector env's `options` are its own, and the env gets none."""
+        """Reset the env, and check what it returns.
+
+        The vector env's `options` are its own, and the env gets none.
+        """
         if self._is_normalized:
             self._normalizers.before_reset(seed)
         if self.watches_draws:
@@ -112,7 +115,7 @@ class Adapter(gym.Wrapper):
         return obs, info
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        """One step of the env."""
+        """Step the env, and check what it returns."""
         self._steps += 1
         try:
             result = self.env.step(action)
@@ -160,7 +163,10 @@ class Adapter(gym.Wrapper):
         raise EnvError(f"the env's {call} raised {describe(error)}. {advice}.") from error
 
     def _has_old_api(self, call: str, error: BaseException) -> bool:
-        """A wrapper fails on the old API's values before they get here."""
+        """Return whether an error comes from the old Gym API.
+
+        A wrapper fails on the old API's values before they get here.
+        """
         if call != "reset":
             return "expected 5, got 4" in str(error)
         try:
@@ -204,7 +210,7 @@ class Adapter(gym.Wrapper):
     assignment = property(lambda self: None, lambda self, pair: self.env.set_wrapper_attr(*pair))
 
     def call_normalizers(self, method: str, *arguments: Any) -> Any:
-        """Lets a vector env reach `Normalizers`, even in another process."""
+        """Let a vector env reach `Normalizers`, even in another process."""
         return getattr(self._normalizers, method)(*arguments)
 
     @property
@@ -233,7 +239,7 @@ def _is_info(info: Any) -> bool:
 
 
 def can_send(value: Any) -> bool:
-    """Whether a worker's pipe takes it."""
+    """Return whether a worker's pipe takes it."""
     try:
         pickle.dumps(value)
     except Exception:

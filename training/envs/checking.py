@@ -59,12 +59,12 @@ class LoggingPlayer(Player):
         return ended
 
     def saw_the_same_as(self, other: "LoggingPlayer") -> bool:
-        """Whether two players saw the same steps, byte for byte."""
+        """Return whether two players saw the same steps, byte for byte."""
         pairs = zip(self.seen, other.seen, strict=True)
         return all(same_bytes(vars(ours), vars(theirs)) for ours, theirs in pairs)
 
     def differences(self, memory: ReplayMemory, config: Config) -> Counter[str]:
-        """How many of the memory's transitions are wrong, in each of their fields."""
+        """Return how many of the memory's transitions are wrong, in each of their fields."""
         wrong = Counter(rows=abs(len(memory) - len(self.seen)))
         # A lost life cuts a window short, and only the stored rows know of it.
         stored_ends = memory.transitions(n_step=1).terminated
@@ -94,7 +94,7 @@ class LoggingPlayer(Player):
 
 
 def same_bytes(one: Nest, other: Nest) -> bool:
-    """Whether two nests hold the same arrays."""
+    """Return whether two nests hold the same arrays."""
     same = map_leaves(lambda a, b: np.asarray(a).tobytes() == np.asarray(b).tobytes(), one, other)
     return all(leaves(same)) and len(leaves(one)) == len(leaves(other))
 
@@ -187,7 +187,10 @@ def _check_that_episodes_end(player: LoggingPlayer, config: Config) -> None:
 
 
 def _check_seeding(factory: EnvFactory) -> None:
-    """The same seeds and actions must give the same steps: again, in a new env, and beside one."""
+    """Warn if the env ignores its seed.
+
+    The same seeds and actions must give the same steps: again, in a new env, and beside one.
+    """
     config = factory.config
     plays = []
     for repeats in (2, 1):

@@ -57,7 +57,7 @@ class EnvFactory:
         return self.given is None and finding.is_atari(self.config.env)
 
     def make(self) -> Adapter:
-        """One copy."""
+        """Return one copy."""
         if finding.is_worker():
             vector.ignore_signals()
         env = self._unwrapped()
@@ -286,7 +286,7 @@ def _can_hold_masks(memory: ReplayMemory, mask_key: str) -> bool:
 
 
 def make_atari(config: Config, memory: ReplayMemory, count: int) -> Any:
-    """The standard Atari pipeline, with the config's settings."""
+    """Return the standard Atari pipeline, with the config's settings."""
     if config.env_kwargs or config.wrappers:
         raise RunError(
             "the Atari pipeline takes no env_kwargs or wrappers. Use its own settings, such as "

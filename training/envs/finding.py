@@ -35,7 +35,7 @@ PACKAGES = {
 
 
 def is_atari(name: str) -> bool:
-    """Whether the name is a game's. An id that someone else has registered is theirs."""
+    """Return whether the name is a game's. An id that someone else has registered is theirs."""
     if name.removeprefix("ale_py:").startswith("ALE/"):
         return bool(rom_name(name))
     if find_rom(name) is None:
@@ -45,12 +45,15 @@ def is_atari(name: str) -> bool:
 
 
 def is_worker() -> bool:
-    """Whether this process runs one env for an AsyncVectorEnv."""
+    """Return whether this process runs one env for an AsyncVectorEnv."""
     return multiprocessing.current_process().name.startswith("Worker<")
 
 
 def find_maker(name: str, max_steps: int, render: bool = False) -> Callable[..., gym.Env]:
-    """`max_steps` replaces a registered time limit. With `render`, the env draws if it can."""
+    """Return the function that makes the env of that name.
+
+    `max_steps` replaces a registered time limit. With `render`, the env draws if it can.
+    """
     module_name, _, env_id = name.rpartition(":")
     module = user_code.import_module(module_name) if module_name else _import_known_package(env_id)
     spec = registered(env_id)
@@ -71,13 +74,13 @@ def find_maker(name: str, max_steps: int, render: bool = False) -> Callable[...,
 
 
 def takes(function: Any, keyword: str) -> bool:
-    """Whether the function can be called with that keyword."""
+    """Return whether the function can be called with that keyword."""
     parameters = inspect.signature(function).parameters.values()
     return any(p.name == keyword or p.kind == p.VAR_KEYWORD for p in parameters)
 
 
 def registered(env_id: str) -> Any:
-    """The id's spec, if there is one. An id with no version means the newest."""
+    """Return the id's spec, if there is one. An id with no version means the newest."""
     with contextlib.suppress(gym.error.Error):
         namespace, name, version = parse_env_id(env_id)
         if version is None:
@@ -129,7 +132,7 @@ sys.exit(1)
 
 
 def module_that_registers(env_id: str) -> str:
-    """The module whose import registers the id, or "" if no installed one does."""
+    """Return the module whose import registers the id, or "" if no installed one does."""
     candidates = list(dict.fromkeys(_candidates(env_id)))[:MOST_CANDIDATES]
     if not candidates:
         return ""
@@ -145,7 +148,7 @@ def module_that_registers(env_id: str) -> str:
 
 
 def _candidates(env_id: str) -> Iterator[str]:
-    """Modules that register envs and mention the id's first word. Each follows its package."""
+    """Yield the modules that register envs and mention the id's first word, packages first."""
     # Ids are often put together in a loop, so the whole of one may stand nowhere in the source.
     word = re.match(r"[A-Za-z][a-z]*[A-Z]*[a-z]*|", env_id)[0].lower().encode()  # type: ignore[index]
     for file in _files_of_gymnasiums_users():
@@ -166,7 +169,10 @@ def _files_of_gymnasiums_users() -> Iterator[importlib.metadata.PackagePath]:
 
 
 def _is_library_module(file: importlib.metadata.PackagePath) -> bool:
-    """Importing a script, a test or an example could start anything."""
+    """Return whether a file is a module that is safe to import.
+
+    Importing a script, a test or an example could start anything.
+    """
     names = file.with_suffix("").parts if file.suffix == ".py" else ()
     is_program = any(re.match("__main__|test|example|script", name) for name in names)
     return len(names) > 0 and all(map(str.isidentifier, names)) and not is_program

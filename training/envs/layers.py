@@ -14,7 +14,7 @@ RECORDERS = frozenset({"Monitor", "RecordEpisodeStatistics"})
 
 
 def layers_of(env: Any) -> list[Any]:
-    """The env's wrappers from the outside in, and last the env itself."""
+    """Return the env's wrappers from the outside in, and last the env itself."""
     return [env, *layers_of(env.env)] if isinstance(env, gym.Wrapper) else [env]
 
 
@@ -25,7 +25,10 @@ def time_limit(env: gym.Env) -> int:
 
 
 def _replace(layer: Any, name: str, method: Any, undo: ExitStack) -> None:
-    """A wrapper calls the next layer directly, so that layer's own method has to give way."""
+    """Put a method in the place of a layer's own.
+
+    A wrapper calls the next layer directly, so that layer's own method has to give way.
+    """
     if name in vars(layer):
         undo.callback(setattr, layer, name, vars(layer)[name])
     else:

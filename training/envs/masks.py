@@ -53,7 +53,7 @@ class Masks:
                 break
 
     def info_with_mask(self, info: dict[str, Any], terminated: bool, ended: bool) -> dict[str, Any]:
-        """An `info` that holds only the mask for the env's new state, if it has one."""
+        """Return an `info` that holds only the mask for the env's new state, if it has one."""
         if self._source == "nowhere" and self._key not in info:
             return {}
         self._source = self._source or self._find_source(info)

@@ -52,7 +52,7 @@ class Normalizers:
         return bool(self._layers)
 
     def statistics(self) -> Statistics:
-        """This copy's own."""
+        """Return this copy's own."""
         return [{"of": name} | vars(getattr(layer, name)) for layer, name in self._layers]
 
     def epsilons(self) -> list[float]:
@@ -90,7 +90,7 @@ class Normalizers:
             layer.update_running_mean = was_updating
 
     def history(self) -> dict[str, Any]:
-        """What `follow` needs to repeat the open episode."""
+        """Return what `follow` needs to repeat the open episode."""
         return self._history
 
     def follow(self, history: dict[str, Any] | None) -> None:
@@ -158,7 +158,7 @@ class SharedStatistics:
         return self._copies.call("call_normalizers", method, *arguments)
 
     def current(self) -> Statistics:
-        """What all copies have seen so far, as JSON holds it. Asking changes nothing."""
+        """Return what all copies have seen so far, as JSON holds it. Asking changes nothing."""
         pooled = self._pool() if self._pooled else []
         return [{key: np.asarray(value).tolist() for key, value in t.items()} for t in pooled]
 
@@ -177,7 +177,10 @@ class SharedStatistics:
             self.replace([theirs.pop(0) if t["of"] == "obs_rms" else t for t in self._pooled])
 
     def share_if_due(self, clock: int) -> None:
-        """`clock` counts the steps of the whole vector."""
+        """Pool the statistics, if it is time.
+
+        `clock` counts the steps of the whole vector.
+        """
         if self._pooled and clock >= self._next_clock:
             self._next_clock = clock + 1 + clock // STEPS_PER_POOLING
             self.replace(self._pool())
@@ -188,7 +191,7 @@ class SharedStatistics:
         return [_pooled(common, copies) for common, *copies in by_wrapper]
 
     def state_dict(self) -> dict[str, Any] | None:
-        """None if there are no normalising wrappers."""
+        """Return what a resume needs, or None if there are no normalising wrappers."""
         if not self._pooled:
             return None
         histories = list(self._call("history"))
@@ -203,13 +206,16 @@ class SharedStatistics:
             self._copies.set_attr("history_to_follow", state["histories"])
 
     def end_replay(self) -> None:
-        """From here on, the copies see new steps."""
+        """Let the copies see new steps from here on."""
         if self._pooled:
             self._call("follow", None)
 
 
 def _pooled(common: dict[str, Any], copies: list[dict[str, Any]]) -> dict[str, Any]:
-    """Every copy began with `common`, which must count once. Sums are taken about its mean."""
+    """Join the statistics of all copies.
+
+    Every copy began with `common`, which must count once. Sums are taken about its mean.
+    """
     extra = len(copies) - 1
     centre = np.asarray(common["mean"], np.float64)
     count = sum(copy["count"] for copy in copies) - extra * common["count"]

@@ -58,7 +58,7 @@ class Episode(NamedTuple):
 
 
 def first_seeds(rng: np.random.Generator, count: int) -> list[int]:
-    """The seeds with which a player that draws from `rng` will start."""
+    """Return the seeds with which a player that draws from `rng` will start."""
     ahead = copy.deepcopy(rng)
     return [_new_seed(ahead) for _ in range(count)]
 
@@ -99,7 +99,7 @@ class Player:
         self._may_swallow_fire = False  # A run that release 1 began goes on as it started.
 
     def train_with(self, agent: DQN, config: Config) -> None:
-        """From now on, keep what a checkpoint needs, and pool any wrappers' statistics."""
+        """Keep what a checkpoint needs from now on, and pool any wrappers' statistics."""
         self.statistics = SharedStatistics(None if self.is_atari else self.env.unwrapped)
         refusals = {
             "the envs are in the actors": config.actors,
@@ -126,7 +126,7 @@ class Player:
         self.reset({i: self.new_seed() for i in range(self.count)})
 
     def new_seed(self) -> int:
-        """A seed for the next episode."""
+        """Return a seed for the next episode."""
         return self._next_seeds.popleft() if self._next_seeds else _new_seed(self.rng)
 
     def play(
@@ -219,7 +219,7 @@ class Player:
         return checksums
 
     def state_dict(self) -> dict[str, Any]:
-        """The seeds and actions of the open episodes, and what they should lead to."""
+        """Return the seeds and actions of the open episodes, and what they should lead to."""
         self.envs.shorten(self.clock - len(self._actions))
         return {
             "steering": list(self.envs.history),
@@ -269,7 +269,10 @@ class Player:
             self.reset({i: self.new_seed() for i in sorted(astray)})
 
     def _replay(self, state: dict[str, Any], changes: list[list[Any]]) -> set[int]:
-        """Each copy idles until its seeded reset, as all step together. Returns those astray."""
+        """Repeat the open episodes.
+
+        Each copy idles until its seeded reset, as all step together. Returns those astray.
+        """
         seeded_at = np.array(state["seeded_at"])
         astray: set[int] = set()
         idle_rng = np.random.default_rng(0)

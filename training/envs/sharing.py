@@ -129,7 +129,7 @@ def random_play(env: gym.Env, seed: int, mask_key: str) -> Iterator[tuple[Any, l
 
 
 def copier(env: gym.Env) -> Callable[[], gym.Env]:
-    """A function that makes deep copies of an env object as it is now."""
+    """Return a function that makes deep copies of an env object as it is now."""
     advice = "Give a function that makes the env, as in lambda: MyEnv(), or set num_envs=1."
     if isinstance(env.unwrapped, EzPickle) and not is_a_game(env):
         raise RunError(f"a copy of this env would lose any change made to it since. {advice}")

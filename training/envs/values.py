@@ -20,7 +20,7 @@ NUMBERS = (float, int, np.number, np.bool_)
 
 
 def short(value: Any) -> str:
-    """A value or a space, on one line of a message."""
+    """Return a value or a space, on one line of a message."""
     return " ".join(str(value).split())[:200]
 
 
@@ -33,7 +33,7 @@ class Observations:
         self._earlier: list[tuple[np.ndarray, bytes]] = []
 
     def read(self, obs: Any) -> Nest:
-        """A private copy, as an env may go on to overwrite its own array."""
+        """Return a private copy, as an env may go on to overwrite its own array."""
         parts = self._parts
         copy = parts.read(obs) if type(parts) is _Part else _read(parts, obs, "obs")
         if self._left_to_watch:
@@ -119,7 +119,7 @@ class _Part:
 
 
 def read_reward(reward: Any) -> float:
-    """One finite number."""
+    """Return one finite number."""
     number = _single(reward, "the reward")
     if not abs(number) <= MAX_REWARD:
         raise EnvError(f"the reward is NaN, infinite or huge: {number}. A reward must be finite")
@@ -127,7 +127,7 @@ def read_reward(reward: Any) -> float:
 
 
 def read_flag(flag: Any, name: str) -> bool:
-    """`terminated` or `truncated`. None counts as False, as it does in an `if`."""
+    """Return `terminated` or `truncated`. None counts as False, as it does in an `if`."""
     return bool(flag if flag is None or isinstance(flag, NUMBERS) else _single(flag, name))
 
 
@@ -159,7 +159,10 @@ class Watched(VectorWrapper):
         self._resets = 0
 
     def reset(self, *, seed: Any = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
-        """A run's first two resets have the same seeds, which shows whether the env obeys them."""
+        """Reset the copies, and check what they show.
+
+        A run's first two resets have the same seeds, which shows whether the env obeys them.
+        """
         obs, info = self.env.reset(seed=seed, options=options)
         self._check(obs, "reset")
         self._resets += 1
@@ -174,7 +177,7 @@ class Watched(VectorWrapper):
             warnings.warn(IGNORED_SEED, EnvWarning, stacklevel=1)
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
-        """One step of every copy."""
+        """Step every copy, and check what it shows."""
         result = self.env.step(actions)
         self._check(result[0], "step")
         return result

@@ -45,7 +45,10 @@ def _stacked(*parts: np.ndarray) -> np.ndarray:
 
 
 def ignore_signals() -> None:
-    """The whole process group gets a signal, but the run still needs its envs to stop well."""
+    """Ignore Ctrl-C and SIGTERM in a worker.
+
+    The whole process group gets a signal, but the run still needs its envs to stop well.
+    """
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
 

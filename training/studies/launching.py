@@ -87,7 +87,10 @@ def _start(job: Job, root: Path, card: str) -> subprocess.Popen:
 
 
 def _release(process: subprocess.Popen) -> None:
-    """A worker saves its run and stops when its input closes, as it also does if the sweep dies."""
+    """Tell a worker to stop.
+
+    A worker saves its run and stops when its input closes, as it also does if the sweep dies.
+    """
     assert process.stdin is not None
     process.stdin.close()
 

@@ -22,7 +22,7 @@ CURVES_NOTE = (
 
 
 def learning_curves(rows: list[Row]) -> list[Picture]:
-    """One for each env that has many protocols, after one for all the others."""
+    """Draw a picture for each env that has many protocols, after one for all others."""
     names = group_names(rows)
     crowded = [runs for runs in _panels(rows) if _is_crowded(runs)]
     has_others = len(_panels(rows)) > len(crowded) or not crowded
@@ -32,7 +32,7 @@ def learning_curves(rows: list[Row]) -> list[Picture]:
 
 
 def draw_together(rows: list[Row]) -> Picture:
-    """A panel for each env and length that has few groups, with a colour for each."""
+    """Return a panel for each env and length that has few groups, with a colour for each."""
     names = brief_names(rows)[1]
     panels = [runs for runs in _panels(rows) if not _is_crowded(runs)]
     across = max(1, min(3, len(panels)))
@@ -60,7 +60,7 @@ def draw_together(rows: list[Row]) -> Picture:
 
 
 def _draw_apart(runs: list[Row], names: dict[Any, str]) -> Picture:
-    """Small multiples: a panel for each group, all on the same axes."""
+    """Draw a panel for each group, all on the same axes."""
     groups = grouped(runs, lambda row: row.group)
     shared, titles = short_names({group: names[group] for group in groups})
     across = min(6, math.ceil(math.sqrt(len(groups))))
@@ -93,7 +93,7 @@ def _steps(run: Row, points: int = 0) -> np.ndarray:
 
 
 def _known_points(run: Row) -> tuple[np.ndarray, np.ndarray]:
-    """No episode may have ended in some parts of a run."""
+    """Return a run's curve, without the parts in which no episode ended."""
     returns = np.array(run.curve)
     known = ~np.isnan(returns)
     return _steps(run)[known], returns[known]
@@ -122,7 +122,7 @@ HEAT_MAP_NOTE = (
 
 
 def heat_maps(rows: list[Row]) -> list[Picture]:
-    """One for each env, length and preset whose runs differ in exactly two settings."""
+    """Draw one for each env, length and preset whose runs differ in exactly two settings."""
     scored = [row for row in rows if row.is_finished and row.score is not None]
     sweeps = grouped(scored, lambda row: (row.env, row.steps, split(row.protocol)[0], row.label))
     drawn = []

@@ -51,7 +51,10 @@ class Choice:
 
 
 def read_file(path: Path) -> dict[str, Any]:
-    """The arguments of `jobs` that a sweep file gives. Paths are looked for beside it first."""
+    """Return the arguments of `jobs` that a sweep file gives.
+
+    Paths are looked for beside it first.
+    """
     spec = read_toml(path)
     try:
         _require_known_parts(spec)
@@ -98,7 +101,10 @@ def jobs(
     vary: Mapping[str, Any] = {},
     settings: Mapping[str, Any] = {},
 ) -> list[Job]:
-    """A job for each combination. Every config is made here, so a bad one stops no run midway."""
+    """Return a job for each combination.
+
+    Every config is made here, so a bad one stops no run midway.
+    """
     for key, values in {"seeds": seeds, **vary}.items():
         _require_list(key, values)
     if taken := {"seed", "out"} & {*vary, *settings}:

@@ -14,7 +14,10 @@ def _data() -> dict[str, Any]:
 
 
 def figure(protocol: str, env: str, steps: int) -> tuple[float, str] | None:
-    """A score and its source. The protocol fixes the sticky actions and the kind of score."""
+    """Return a score and its source.
+
+    The protocol fixes the sticky actions and the kind of score.
+    """
     for entry in _data()["figures"]:
         score = dict(entry["scores"]).get(find_rom(env) or env)
         if (entry["preset"], entry["steps"]) == (protocol, steps) and score is not None:
@@ -23,19 +26,19 @@ def figure(protocol: str, env: str, steps: int) -> tuple[float, str] | None:
 
 
 def lengths(protocol: str, env: str) -> list[int]:
-    """The numbers of steps that have a published score."""
+    """Return the numbers of steps that have a published score."""
     every = {entry["steps"] for entry in _data()["figures"]}
     return sorted(steps for steps in every if figure(protocol, env, steps))
 
 
 def human_normalised(env: str, score: float) -> float | None:
-    """0 is random play and 1 a human tester."""
+    """Return a score on the scale where 0 is random play and 1 a human tester."""
     random, human = (dict(_data()[who]["scores"]).get(find_rom(env)) for who in ("random", "human"))
     return None if human is None or random is None else (score - random) / (human - random)
 
 
 def games(suite: str) -> list[str]:
-    """The ids of the games in "atari-100k" or "atari-57"."""
+    """Return the ids of the games in "atari-100k" or "atari-57"."""
     is_100k = suite == "atari-100k"
     entry = (
         next(e for e in _data()["figures"] if e["preset"] == "der") if is_100k else _data()["human"]

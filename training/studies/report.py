@@ -112,13 +112,13 @@ def _text(cell: Any) -> str:
 
 
 def as_csv(table: Table) -> str:
-    """The table with its numbers in full, and no text that a spreadsheet would run."""
+    """Return the table with its numbers in full, and no text that a spreadsheet would run."""
     lines = [table.columns, *table.lines]
     return score_table.to_csv([score_table.as_text(cell) for cell in line] for line in lines)
 
 
 def as_html(table: Table) -> str:
-    """The table under its title and note, with all text escaped."""
+    """Return the table under its title and note, with all text escaped."""
     is_number = [
         not any(isinstance(cell, str) for cell in column)
         for column in zip(*table.lines, strict=True)
@@ -136,7 +136,7 @@ def as_html(table: Table) -> str:
 
 
 def as_markdown(table: Table) -> str:
-    """The table under its title and note, with all text escaped and each row on one line."""
+    """Return the table under its title and note, with all text escaped and each row on one line."""
 
     def line(values: tuple[Any, ...]) -> str:
         texts = (" ".join(_text(cell).split()) for cell in values)

@@ -81,14 +81,14 @@ def reproduce(
 
 
 def jobs_of(name: str, settings: dict[str, Any]) -> list[plan.Job]:
-    """A study is one sweep, or one for each of its `parts`."""
+    """Return a study's jobs: those of one sweep, or of one for each of its `parts`."""
     study = STUDIES[name] | {"settings": STUDIES[name].get("settings", {}) | settings}
     parts = study.pop("parts", [{}])
     return [job for part in parts for job in plan.jobs(**study | part)]
 
 
 def _recorded(table: Path, runs: Iterable[RunKey]) -> list[Row]:
-    """The finished rows of these runs, at their full length and at earlier ones."""
+    """Return the finished rows of these runs, at their full length and at earlier ones."""
     last_step = {(protocol, env, seed): steps for protocol, env, steps, seed in runs}
     rows = scores.read_table(table) if table.exists() else []
     return [

@@ -68,7 +68,7 @@ def shareable(row: Row) -> Row:
 
 
 def grouped(rows: Iterable[Row], key: Callable[[Row], Any]) -> dict[Any, list[Row]]:
-    """The rows for each value of `key`, in the order in which a report lists them."""
+    """Return the rows for each value of `key`, in the order in which a report lists them."""
     groups = defaultdict(list)
     for row in sorted(rows, key=lambda row: (row.env, row.group, row.steps, row.seed)):
         groups[key(row)].append(row)
@@ -76,7 +76,7 @@ def grouped(rows: Iterable[Row], key: Callable[[Row], Any]) -> dict[Any, list[Ro
 
 
 def group_names(rows: Iterable[Row]) -> dict[Group, str]:
-    """What a report calls each group: its label, or else its protocol.
+    """Return what a report calls each group: its label, or else its protocol.
 
     A label that could mean more than one group is followed by the protocol.
     """

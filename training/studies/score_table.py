@@ -39,7 +39,10 @@ class Sheet:
 
 
 def read_table(path: Path) -> list[Row]:
-    """The rows of a table. Whatever cannot be read beyond doubt is refused, with its line."""
+    """Return the rows of a table.
+
+    Whatever cannot be read beyond doubt is refused, with its line.
+    """
     return [entry.row for entry in _read(path).entries]
 
 
@@ -114,7 +117,7 @@ def _parse(lines: list[str]) -> Sheet:
 
 
 def _find_header(lines: list[str]) -> tuple[int, str, list[str]]:
-    """The number, the delimiter and the cells of the first line that names our columns."""
+    """Return the number, the delimiter and the cells of the first line that names our columns."""
     nearest = "it has no header"
     fewest_missing = len(REQUIRED)
     for number, line in enumerate(lines, 1):
@@ -141,7 +144,10 @@ def _column_name(cell: str) -> str:
 
 
 def _columns(header: list[str], line: int) -> list[str | int]:
-    """A user's columns go by their position, since they may have the same name or none."""
+    """Return each column's place.
+
+    A user's columns go by their position, since they may have the same name or none.
+    """
     names = [_column_name(cell) for cell in header]
     for name in Row._fields:
         if names.count(name) > 1:
@@ -152,7 +158,7 @@ def _columns(header: list[str], line: int) -> list[str | int]:
 def _records(
     lines: list[str], header_line: int, delimiter: str, columns: list[str | int]
 ) -> dict[int, Record]:
-    """The rows below the header by their line number, without empty ones and repeated headers."""
+    """Return the rows by their line numbers, without empty ones and repeated headers."""
     reader = csv.DictReader(
         lines[header_line:], columns, delimiter=delimiter, skipinitialspace=True, strict=True
     )
@@ -208,7 +214,10 @@ def _as_row(record: Record, marks: set[str], delimiter: str) -> Row:
 
 
 def _status(text: str) -> str:
-    """Its first word as we write it, however it was typed. A cause after it stays as it is."""
+    """Return a status.
+
+    Its first word as we write it, however it was typed. A cause after it stays as it is.
+    """
     state, colon, cause = text.partition(":")
     return unicodedata.normalize("NFKC", state).lower().rstrip(". ") + colon + cause
 
@@ -225,13 +234,16 @@ def _whole_number(name: str, text: str, marks: set[str]) -> int:
 
 
 def _figure(name: str, text: str, marks: set[str]) -> float | None:
-    """An empty cell and NaN both mean that there is none."""
+    """Return a cell's number, or None for an empty cell or NaN."""
     value = _number(name, text, marks) if text else math.nan
     return None if math.isnan(value) else value
 
 
 def _curve(text: str, marks: set[str]) -> tuple[float, ...]:
-    """A spreadsheet sees a curve as text, so its points keep their decimal points."""
+    """Read a curve.
+
+    A spreadsheet sees a curve as text, so its points keep their decimal points.
+    """
     if text.startswith("[") and not text.endswith("]"):
         raise ValueError("its curve has no closing bracket. Complete it, or empty the cell.")
     points = text.replace(",", ".") if "," in marks else text
@@ -258,19 +270,19 @@ def as_text(cell: Any) -> Any:
 
 
 def bare(cell: str) -> str:
-    """The cell as it looks: with plain spaces, none around it, and no apostrophe in front."""
+    """Return the cell as it looks: with plain spaces, trimmed, and with no apostrophe first."""
     return cell.replace("\N{NO-BREAK SPACE}", " ").strip().removeprefix("'")
 
 
 def to_csv(lines: Iterable[Sequence[Any]]) -> str:
-    """The lines as CSV, with every cell as it is given."""
+    """Return the lines as CSV, with every cell as it is given."""
     text = io.StringIO()
     csv.writer(text, lineterminator="\n").writerows(lines)
     return text.getvalue()
 
 
 def decimal_marks(cells: Iterable[str]) -> set[str]:
-    """The decimal marks that these numbers use beyond doubt."""
+    """Return the decimal marks that these numbers use beyond doubt."""
     marks = set()
     for cell in map(_with_plain_minus, cells):
         if not AMBIGUOUS.fullmatch(cell):

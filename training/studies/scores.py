@@ -36,7 +36,7 @@ __all__ = [
 
 
 def unstarted(config: Config, error: str = "", preset: str = "") -> Row:
-    """The row of a run that has no score yet, or that failed with `error`."""
+    """Return the row of a run that has no score yet, or that failed with `error`."""
     code = config.wrappers, config.rule, config.callbacks
     for text in texts_in(
         (config.env_kwargs, config.eval_env_kwargs, config.test_env_kwargs, _arguments_in(code))
@@ -64,7 +64,7 @@ def _arguments_in(entry: Any) -> list[Any]:
 
 
 def of_run(path: Path, error: str = "") -> list[Row]:
-    """A row for each published length that the run in `path` has passed, and then its own."""
+    """Return a row for each published length that the run has passed, and then its own."""
     config = files.read_config(path)
     metrics = files.read_metrics(path)
     episodes = [(m["step"], m["episode_return"]) for m in metrics if "episode_return" in m]
@@ -94,7 +94,10 @@ def of_run(path: Path, error: str = "") -> list[Row]:
 
 
 def _earlier(row: Row, config: Config, metrics: list[dict[str, Any]]) -> Iterator[Row]:
-    """A training return needs no evaluation, so it is known at each published length passed."""
+    """Yield a row for each published length that a run has passed.
+
+    A training return needs no evaluation, so it is known at each published length passed.
+    """
     seconds = {line["step"]: line["seconds"] for line in metrics if "seconds" in line}
     for steps in lengths(row.protocol, row.env) if config.score == "training" else ():
         if metrics and steps < metrics[-1]["step"]:
@@ -105,7 +108,7 @@ def _earlier(row: Row, config: Config, metrics: list[dict[str, Any]]) -> Iterato
 
 
 def curve(episodes: Iterable[tuple[int, float]], steps: int) -> tuple[float, ...]:
-    """The mean return in each twentieth of `steps`, from each episode's last step and return."""
+    """Return the mean return in each twentieth of `steps`, from (step, return) pairs."""
     parts: list[list[float]] = [[] for _ in range(CURVE_POINTS)]
     for step, total in episodes:
         parts[min((step - 1) * CURVE_POINTS // steps, CURVE_POINTS - 1)].append(total)
@@ -113,7 +116,7 @@ def curve(episodes: Iterable[tuple[int, float]], steps: int) -> tuple[float, ...
 
 
 def collect(root: Path) -> list[Row]:
-    """Every run at any depth under `root`, and those that a sweep there has yet to start."""
+    """Return every run at any depth under `root`, and those that a sweep there has yet to start."""
     started = {path.parent for path in root.rglob(files.CONFIG)}
     waiting = {path.parents[1] / path.stem for path in root.rglob(f"{PLANNED}/*.toml")} - started
     if not (started or waiting):

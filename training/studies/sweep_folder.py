@@ -15,7 +15,7 @@ PLANNED = "planned"  # Holds each run's config and log, and the error of each ru
 
 
 def planned(root: Path, name: str, suffix: str) -> Path:
-    """A run's toml, log or error file. These exist even if the run's own folder does not."""
+    """Return a run's toml, log or error file. These exist even if the run's own folder does not."""
     return root / PLANNED / f"{name}.{suffix}"
 
 
@@ -26,7 +26,7 @@ def write_error(root: Path, name: str, cause: str) -> None:
 
 
 def read_error(root: Path, name: str) -> str:
-    """Why a run failed, or "" if no failure is recorded."""
+    """Return why a run failed, or "" if no failure is recorded."""
     path = planned(root, name, "error")
     return path.read_text("utf-8") if path.exists() else ""
 
@@ -43,7 +43,7 @@ def cause_of_failure(root: Path, name: str, config: Config, otherwise: str) -> s
 
 
 def step_of(run: Path) -> int:
-    """How far the run in this folder has come, or 0 if it has not said."""
+    """Return how far the run in this folder has come, or 0 if it has not said."""
     step = files.read_status(run).get("step")
     return step if isinstance(step, int) else 0
 

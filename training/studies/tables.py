@@ -33,7 +33,10 @@ def number(value: float) -> str:
 
 
 def all_tables(rows: list[Row]) -> dict[str, Table]:
-    """A report's tables, by the name of their CSV file. A table with no lines is left out."""
+    """Return a report's tables, by the name of their CSV file.
+
+    A table with no lines is left out.
+    """
     rows = distinct(rows)
     tables = {
         "results": results(rows),
@@ -52,7 +55,7 @@ def distinct(rows: list[Row]) -> list[Row]:
 
 
 def results(rows: list[Row]) -> Table:
-    """A line for each group, env and length, with its seeds and the published score."""
+    """Return a line for each group, env and length, with its seeds and the published score."""
     shared, names = brief_names(rows)
     seeds = grouped(rows, lambda row: (row.group, row.env, row.steps))
     in_order = sorted(seeds.values(), key=lambda runs: (runs[0].env, natural(runs[0].protocol)))
@@ -103,7 +106,7 @@ def _score_or_status(run: Row) -> str:
 
 
 def over_games(rows: list[Row]) -> Table:
-    """A line for each group and length, over the Atari games that it has finished."""
+    """Return a line for each group and length, over the Atari games that it has finished."""
     names = group_names(rows)
     scored = [row for row in rows if _normalised(row) is not None]
     lines = []
@@ -145,7 +148,7 @@ def _normalised(row: Row) -> float | None:
 
 
 def incomplete(rows: list[Row]) -> Table:
-    """A line for each run that is not finished, with the cause if it failed."""
+    """Return a line for each run that is not finished, with the cause if it failed."""
     names = group_names(rows)
     return Table(
         "Unfinished and failed runs",
@@ -160,19 +163,19 @@ Games = Sequence[np.ndarray]
 
 
 def median(games: Games) -> np.ndarray:
-    """Over the games, of each game's mean."""
+    """Return the median over the games of each game's mean."""
     return np.median([game.mean(axis=-1) for game in games], axis=0)
 
 
 def interquartile_mean(games: Games) -> np.ndarray:
-    """The mean of the middle half of all runs."""
+    """Return the mean of the middle half of all runs."""
     runs = np.sort(np.concatenate(games, axis=-1), axis=-1)
     cut = runs.shape[-1] // 4
     return runs[..., cut : runs.shape[-1] - cut].mean(axis=-1)
 
 
 def interval(statistic: Callable[[Games], np.ndarray], games: Games) -> tuple[float, float]:
-    """A 95% percentile bootstrap, stratified: seeds are drawn again within each game."""
+    """Return a 95% percentile bootstrap, stratified: seeds are drawn again within each game."""
     rng = np.random.default_rng(0)
     drawn = statistic([rng.choice(game, (RESAMPLES, len(game))) for game in games])
     low, high = np.percentile(drawn, [2.5, 97.5])

@@ -37,7 +37,10 @@ def attempt(root: Path, name: str) -> None:
 
 
 def _train_when_unlocked(root: Path, name: str) -> None:
-    """The worker of a killed sweep or a lost node holds the run's lock until it has saved."""
+    """Train once the run's folder is free.
+
+    The worker of a killed sweep or a lost node holds the run's lock until it has saved.
+    """
     give_up = time.monotonic() + SECONDS_TO_WAIT_FOR_LOCK
     while True:
         try:
@@ -63,7 +66,10 @@ def _train(root: Path, name: str) -> None:
 
 
 def _stop_with_the_sweep() -> None:
-    """Standard input is a pipe from the sweep, which the system closes however the sweep ends."""
+    """Stop this process when the sweep ends.
+
+    Standard input is a pipe from the sweep, which the system closes however the sweep ends.
+    """
     pipe = os.dup(0)
     with open(os.devnull, "rb") as nothing:
         os.dup2(nothing.fileno(), 0)  # An env that reads its input must not wait on that pipe.
