@@ -106,7 +106,7 @@ class Actions:
 
     def names(self, parts: list[str]) -> dict[tuple[int, ...], str]:
         """Return a name for each place in the values, given a name for each part."""
-        levels = [[f"{level:.4g}" for level in own] for own in self._levels]
+        levels = list(map(_distinct_texts, self._levels))
         if not self.has_parts:
             return {(i,): " ".join(each) for i, each in enumerate(itertools.product(*levels))}
         pairs = enumerate(zip(parts, levels, strict=True))
@@ -224,3 +224,9 @@ def _levels(space: Any, bins: int) -> list[np.ndarray]:
     if space.dtype.kind == "f":
         return [np.linspace(low, high, bins if high > low else 1) for low, high in bounds]
     return [np.rint(np.linspace(low, high, min(bins, high - low + 1))) for low, high in bounds]
+
+
+def _distinct_texts(levels: Any) -> list[str]:
+    """Write numbers with as few digits as tell them apart, but with at least four."""
+    choices = ([f"{level:.{digits}g}" for level in levels] for digits in range(4, 18))
+    return next((own for own in choices if len(set(own)) == len(own)), list(map(str, levels)))

@@ -57,7 +57,7 @@ class Policy:
         elif self._stack is not None:
             self._is_new = self._is_new | ended
 
-    def __call__(self, obs: Nest, info: Any = None, *, player: str | None = None) -> Any:
+    def __call__(self, obs: Nest, info: Any = None, *, player: Any = None) -> Any:
         """Return the best legal action.
 
         Args:
@@ -69,7 +69,7 @@ class Policy:
         mask_key = self.agent.config.mask_key
         mask = None if info is None else info.get(mask_key)
         if players := setup.get("players"):
-            if player not in players:
+            if (player := str(player)) not in players:
                 raise ValueError(f"say who is to move, as player= one of {players}, not {player!r}")
             obs = seated(obs, players.index(player)) | ({} if mask is None else {mask_key: mask})
         try:

@@ -140,7 +140,7 @@ def shared_ppo(env, seed, seconds):
 
 
 def spread(seed):
-    from mpe2.simple_spread_v3 import parallel_env
+    from mpe2.simple_spread_v4 import parallel_env
 
     policy, seconds = trained(parallel_env, seed)
     env, rng = parallel_env(), np.random.default_rng(0)

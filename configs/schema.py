@@ -89,6 +89,9 @@ class EnvConfig(Settings):
         False, "run each copy in a process of its own, for slow envs", in_protocol=False
     )
     frame_stack: int = setting(1, "observations in a stack", 1, 256)
+    sides: Literal["auto", "team", "opponents"] = setting(
+        "auto", "how the players of a game stand to each other; auto asks random play"
+    )
     max_episode_steps: int = setting(0, "truncate episodes at this length; 0 keeps the env's own")
     clip_rewards: bool = setting(False, "learn from rewards clipped to -1..1; scores stay raw")
     sticky_actions: float = setting(0.25, "Atari: chance that a frame repeats an action", 0, 1)

@@ -129,9 +129,9 @@ def test_a_page_runs(page, in_a_clone, shortened):
 def test_the_guide_goes_from_a_run_to_a_service_and_back(
     in_a_clone, workers_in_this_process, capsys
 ):
-    page = (DOCS / "deciding.md").read_text("utf-8").replace("python service.py", "")
+    page = (DOCS / "deciding.md").read_text("utf-8").replace("python service.py\n", "")
     page = page.replace("steps = 20_000", "steps = 4_000\neval_episodes = 10\nhidden = [32]")
-    page = page.replace("--steps 2000", "--steps 20")
+    page = page.replace("--steps 2000", "--steps 20 --log-every 10")
     before, after = page.split("## Learn from the service's log")
     Path("page.md").write_text(before, "utf-8")
     run_page(Path("page.md"))

@@ -61,6 +61,7 @@ def _for_a_game(config: Config, game: Any) -> Config:
     for key in ("recurrent", "hindsight", "preload", "actors", "overlap"):
         if getattr(config, key):
             raise ConfigError(f"{key} does not work in a game for several players. Leave it out.")
+    config = dataclasses.replace(config, sides="team" if game.is_team else "opponents")
     if game.is_team:
         return choose(config, steps=min(MOST_STEPS, STEPS_FOR_A_PART * len(game.players)))
     steps = min(MOST_STEPS_FOR_A_GAME, round(STEPS_FOR_A_GAME * game.typical_length**2, -4))

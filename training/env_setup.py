@@ -17,7 +17,7 @@ from .errors import EnvError, RunError
 from .loop import Loop
 from .migrations import lacks_model
 
-SETTINGS = ("wrappers", "max_episode_steps", "eval_max_steps")
+SETTINGS = ("wrappers", "max_episode_steps", "eval_max_steps", "sides")
 
 
 # They change nothing that the agent sees, and they write files or open windows.

@@ -22,6 +22,7 @@ from torch import nn
 
 from ..agents import DQN, Policy
 from ..agents.explorers import EpsilonGreedy
+from ..agents.networks.encoders import leaf_spaces
 from ..agents.policy import unseated
 from ..configs import Config, ConfigError
 from ..configs.files import anchored, checked_settings
@@ -55,6 +56,8 @@ from .schedules import EVALUATION, generator
 ENDLESS = 10_000  # Steps.
 SEATS = 12  # A multiple of the usual numbers of players.
 FEWEST_TO_PROBE = 10  # Episodes, for which it pays to find out whether they would all be alike.
+# Equal episodes of so many steps in all are needed, as a simulator's own generator cannot be seen.
+STEPS_TO_PROBE = 10_000
 Actor = DQN | Callable[..., Any]
 FAR_BEYOND = 10  # Times the longest episode that has been seen to end.
 
@@ -112,7 +115,8 @@ class Evaluator:
         seeds: Sequence[int] = (),
     ) -> list[Episode]:
         """Play `episodes` episodes, or those that start within `steps` steps."""
-        only = self._only_episode(actor) if FEWEST_TO_PROBE <= episodes < math.inf else None
+        is_worth_it = FEWEST_TO_PROBE <= episodes < math.inf
+        only = self._only_episode(actor, int(episodes)) if is_worth_it else None
         self.is_fixed = only is not None
         if only:
             return [only._replace(seed=seed) for seed in seeds or range(int(episodes))]
@@ -139,36 +143,42 @@ class Evaluator:
                             started += 1
         return [played[number] for number in sorted(played)]
 
-    def _only_episode(self, actor: Actor) -> Episode | None:
+    def _only_episode(self, actor: Actor, most: int) -> Episode | None:
         """Return the episode that every seed gives, if the env replays one fixed series."""
         config = self.config
         is_random = config.eval_epsilon or config.eval_noise or not isinstance(actor, DQN)
         is_random = is_random or (isinstance(actor, DQN) and "players" in actor.env_setup)
         if is_random or self._resets_at_random or self.factory.is_atari:
             return None
-        episodes: list[Episode] = []
-        sums = [0, 0]
+        outcomes, count, checksum = set(), 0, 0
         with self.player(actor, np.random.default_rng(0), 1) as player:
             policy, copies = self.policy_of(actor, player), player.env.unwrapped
             copies.set_attr("watches_draws", True)
             player.start()
             self._resets_at_random = copies.call("may_be_random")[0]
-            while len(episodes) < 2:
+            while True:
                 self.while_playing(0)
-                if copies.call("may_be_random")[0]:
-                    return None
                 for leaf in leaves(player.obs):
-                    sums[len(episodes)] = zlib.crc32(leaf.tobytes(), sums[len(episodes)])
-                episodes += self.step(policy, player)
-            is_same = sums[0] == sums[1] and episodes[0][:2] == episodes[1][:2]
-            return episodes[0] if is_same and not copies.call("may_be_random")[0] else None
+                    checksum = zlib.crc32(leaf.tobytes(), checksum)
+                ended = self.step(policy, player)
+                is_time_to_look = ended or player.clock % 100 == 1
+                if is_time_to_look and copies.call("may_be_random")[0]:
+                    return None
+                for episode in ended:
+                    outcomes.add((checksum, *episode[:2]))
+                    count, checksum = count + 1, 0
+                    if len(outcomes) > 1:
+                        return None
+                    if count == most or (count > 1 and count * episode.length >= STEPS_TO_PROBE):
+                        return episode
 
     def policy_of(self, actor: Actor, player: Player) -> Any:
         """Return what plays for an agent or a function."""
         if isinstance(actor, DQN):
             return Policy(actor)
         is_stacked = self._lender and self.config.frame_stack > 1
-        return FunctionPolicy(actor, self.config.mask_key, is_stacked, bool(player.game))
+        space = player.env.single_action_space
+        return FunctionPolicy(actor, space, self.config.mask_key, is_stacked, bool(player.game))
 
     def step(self, policy: Any, player: Player) -> list[Episode]:
         """Take one step in every copy, with the settings of evaluation."""
@@ -280,8 +290,14 @@ class FunctionPolicy:
     """Lets a user's function of the observation, and perhaps of the info, play one env."""
 
     def __init__(
-        self, function: Callable[..., Any], mask_key: str, is_stacked: Any, is_a_game: bool
+        self,
+        function: Callable[..., Any],
+        action_space: Space,
+        mask_key: str,
+        is_stacked: Any = False,
+        is_a_game: bool = False,
     ) -> None:
+        self._action_space = action_space
         self._is_a_game = is_a_game
         self._function = function
         self._mask_key = mask_key
@@ -299,12 +315,22 @@ class FunctionPolicy:
 
     def act(self, obs: Nest, mask: Any, *_: Any) -> Nest:
         """Return its action, as a batch of one."""
-        own = map_leaves(copy.copy, take(obs, np.s_[0, -1] if self._is_stacked else 0))
-        info = {} if mask is None else {self._mask_key: take(mask, 0)}
-        if self._is_a_game:
-            own = unseated(own)
-        action = self._function(own, info) if self._takes_info else self._function(own)
-        return map_leaves(lambda leaf: np.asarray(leaf)[None], action)
+        own = take(obs, np.s_[0, -1] if self._is_stacked else 0)
+        action = self.decide(own, None if mask is None else take(mask, 0))
+        try:
+            parts = leaf_spaces(self._action_space)
+            return map_leaves(lambda part, leaf: np.reshape(leaf, (1, *part.shape)), parts, action)
+        except (LookupError, TypeError, ValueError):
+            space = short(self._action_space)
+            raise RunError(
+                f"a function gave {action!r:.80}, which is no action of {space}"
+            ) from None
+
+    def decide(self, obs: Nest, mask: Any) -> Any:
+        """Return its action for one observation."""
+        own = map_leaves(copy.copy, unseated(obs) if self._is_a_game else obs)
+        info = {} if mask is None else {self._mask_key: mask}
+        return self._function(own, info) if self._takes_info else self._function(own)
 
 
 def evaluators_for_run(
@@ -441,7 +467,8 @@ def evaluate(
         >>> len(evaluate(untrained, env, episodes=3))
         3
     """
-    actor = agent.agent if isinstance(agent, Policy) else agent
+    trained = agent.agent if isinstance(agent, Policy) else agent
+    actor = trained if type(agent) is Policy else agent  # A subclass may act in its own way.
     if not (isinstance(actor, DQN) or (callable(actor) and not isinstance(actor, nn.Module))):
         raise TypeError(
             "evaluate needs a DQN, a Policy or a function of the observation, such as result.agent "
@@ -451,7 +478,7 @@ def evaluate(
         raise ConfigError("evaluate gives only the returns. Use `relive eval --log-info`.")
     if epsilon and not isinstance(actor, DQN):
         raise ConfigError("epsilon is for an agent. Let a function draw its own random actions.")
-    evaluator = evaluator_for(actor, env, {"test_seed": seed, "eval_epsilon": epsilon} | settings)
+    evaluator = evaluator_for(trained, env, {"test_seed": seed, "eval_epsilon": epsilon} | settings)
     if episode_seeds is None:
         seeds = evaluator.test_seeds(checks.count("episodes", 10 if episodes is None else episodes))
     else:

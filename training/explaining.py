@@ -76,7 +76,7 @@ def explain(agent: DQN, evaluator: Evaluator, folder: Path, info_keys: Sequence[
     stories = [_play(agent, evaluator, name, seeds[i], info_keys) for name, i in places.items()]
 
     page = files.free_path(folder / "explain.html", _may_replace)
-    env = html.escape(evaluator.config.env.rpartition(":")[2])
+    env = html.escape(files.short_name(evaluator.config.env))
     parts = [
         f'{MARK}<!doctype html><html lang="en"><meta charset="utf-8"><title>{env}</title>',
         f'<meta name="viewport" content="width=device-width"><style>{STYLE}</style>',
@@ -150,7 +150,7 @@ def _outcome(policy: Policy, player: Player, mask: Any, keys: Sequence[str]) -> 
     agent, (reward, _, _, info) = policy.agent, player.last_outcome
     values, taken = policy.last_values(mask), agent.actions.indices(player.last_actions)
     row = _numbers(agent.action_space, "action", player.last_actions)
-    row |= {"reward": reward[0], "predicted": value_of(values, taken)[0]}
+    row |= {"reward": reward[0], "predicted": value_of(values, taken)[0], "earned": None}
     names = agent.actions.names(column_names(agent.action_space, "action"))
     row |= {f"value of {name}": values[0][place] for place, name in names.items()}
     own = info if player.is_atari else info.get(INFO, {})

@@ -40,11 +40,16 @@ def slug(text: str) -> str:
     return re.sub(r"[^\w.=-]+", "-", text).strip("-.")[-80:] or "run"
 
 
+def short_name(env: str) -> str:
+    """Return an env's name without its module or, if that name says nothing, the module's."""
+    module, _, name = env.rpartition(":")
+    is_vague = module and name in ("env", "raw_env", "parallel_env")
+    return re.split(r"[./\\]", module.removesuffix(".py"))[-1] if is_vague else name
+
+
 def new_folder(config: Config) -> Path:
     """Make a folder under runs/ that no other run has."""
-    name = (
-        f"{slug(config.env.rpartition(':')[2].removeprefix('ALE/') or 'offline')}-seed{config.seed}"
-    )
+    name = f"{slug(short_name(config.env).removeprefix('ALE/') or 'offline')}-seed{config.seed}"
     for number in itertools.count(1):
         folder = Path("runs", name if number == 1 else f"{name}-{number}")
         try:

@@ -15,6 +15,7 @@ from ..memory.nest import Nest
 from .callbacks.base import Callback
 from .envs.factory import EnvFactory
 from .errors import RunError
+from .evaluation import FunctionPolicy
 from .files import AGAINST
 from .run import Run
 from .schedules import VALIDATION, generator
@@ -25,11 +26,19 @@ FIRST_MOVES = 1  # That an earlier self makes at random, or all games against it
 def match(turns: Any, agent: DQN, opponent: Callable[..., Any], seed: int) -> float:
     """Play one game, and return the agent's return. The seed also picks its seat."""
     turns.opponent = opponent
+    getattr(opponent, "reset", lambda: None)()
     obs, total, is_over = turns.reset(seed=seed)[0], 0.0, False
     while not is_over:
         obs, reward, terminated, truncated, _ = turns.step(agent.act(obs))
         total, is_over = total + reward, terminated or truncated
     return total
+
+
+class _Rule(FunctionPolicy):
+    """A user's baseline as an opponent."""
+
+    def __call__(self, obs: Nest, player: str) -> Any:
+        return self.decide(obs, obs.get(self._mask_key))
 
 
 class Matches(Callback):
@@ -56,9 +65,9 @@ class Matches(Callback):
         """Return the mean return against each opponent, for each of the agent's seats."""
         with closing(self._factory.make()) as env:
             turns: Any = env.unwrapped
-            opponents = {"random play": turns.random_move}
+            opponents, key = {"random play": turns.random_move}, self._factory.config.mask_key
             for name, rule in self._baselines.items():
-                opponents[name] = lambda obs, _, rule=rule: rule(unseated(obs))
+                opponents[name] = _Rule(rule, env.action_space, key, is_a_game=True)
             if earlier:
                 opponents["its earlier self"] = _earlier_self(agent, earlier, turns)
             seats = len(turns.players)
@@ -109,7 +118,7 @@ def play_in_the_terminal(turns: Any, agent: DQN, seat: int) -> None:
         numbers = np.arange(agent.actions.count) if legal is None else np.flatnonzero(legal)
         obs, reward, terminated, truncated, _ = turns.step(_ask(agent.actions.for_env(numbers)))
         total, is_over = total + reward, terminated or truncated
-    print(_board(turns, obs))
+    print(_board(turns, turns.last_view()))
     verdict = "You win" if total > 0 else "You lose" if total < 0 else "It is a draw"
     print(f"{verdict}. Your return is {total:g}.")
 

@@ -289,7 +289,7 @@ def start(loop: Loop) -> None:
             model_file.give_weights(weights, loop.agent, config.init_from)
         except (ValueError, FileNotFoundError) as error:
             raise RunError(f"cannot start from init_from: {error}") from None
-        if "statistics" in setup:
+        if "statistics" in setup and config.has_an_env:
             player.statistics.adopt(setup["statistics"])
     elif config.preload:
         env_setup.match_preloaded_data(loop)

@@ -87,7 +87,7 @@ class Curves(NamedTuple):
     def line(self, axes: Any, name: str, style: str = "-", **options: Any) -> None:
         """Draw the numbers logged under that name, if there are any."""
         steps, values = series(self.metrics, name)
-        if len(steps) < 3 and style != "o":
+        if len(steps) < 3 and style[0] not in "o.":
             options["marker"] = "."
         if len(steps):
             axes.plot(steps, values, style, **{"color": self.color, "linewidth": 1.3} | options)
@@ -136,7 +136,7 @@ def draw_runs(runs: list[Path]) -> Picture:
         _add_legend(axes)
     if len(runs) > 1 and panels:
         _name_the_colors(figure, colors)
-    envs = (config.env.rpartition(":")[2] or "Logged data" for config in configs)
+    envs = (files.short_name(config.env) or "Logged data" for config in configs)
     figure.suptitle(as_text(", ".join(dict.fromkeys(envs))), fontsize=12)
     for axes in figure.axes[-across:]:
         axes.set_xlabel("updates" if all(each.offline for each in configs) else "steps", fontsize=9)

@@ -231,15 +231,10 @@ def _spaces_of_model(config: Config) -> tuple[Any, Any] | None:
 def _spaces_of(memory: ReplayMemory) -> tuple[Any, Any]:
     first = memory.transitions(0, 1)
     if isinstance(first.action, np.ndarray) and first.action.dtype.kind == "f":
-        logged = np.concatenate(
-            [
-                memory.transitions(at, at + ROWS_AT_ONCE).action
-                for at in range(0, len(memory), ROWS_AT_ONCE)
-            ]
-        )
-        return _box(take(first.obs, 0)), spaces.Box(
-            logged.min(0), logged.max(0), dtype=logged.dtype.type
-        )
+        starts = range(0, len(memory), ROWS_AT_ONCE)
+        logged = np.concatenate([memory.transitions(at, at + ROWS_AT_ONCE).action for at in starts])
+        span = spaces.Box(logged.min(0), logged.max(0), logged.shape[1:], logged.dtype.type)
+        return _box(take(first.obs, 0)), span
     if not _is_an_index(first.action):
         raise RunError(
             "without an env, a saved memory's actions must be plain numbers. Name the env "

@@ -21,6 +21,7 @@ from ..wrappers.spaces import bounds
 
 FLAGS = ("terminated", "truncated")
 MOST_TITLE_LINES = 50
+FAR = 2  # Times the range of an action. A noisy policy may log one that the env then clipped.
 NUMBER = r"^[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?$"
 THOUSANDS = r"^[-+]?[1-9]\d{0,2},\d{3}$"
 WORDS = {"true": "1", "yes": "1", "false": "0", "no": "0"}
@@ -31,7 +32,7 @@ def column_names(space: Space, name: str, is_top: bool = True) -> list[str]:
     parts: Any = getattr(space, "spaces", None)
     if parts is None:
         size = int(np.prod(space.shape or ()))
-        return [name] if size == 1 else [f"{name}_{i}" for i in range(size)]
+        return [name] if size == 1 else _numbered(name, size)
     is_dict = isinstance(space, spaces.Dict)
     prefix = "" if is_dict and is_top and name == "obs" else f"{name}_"
     pairs = parts.items() if is_dict else enumerate(parts)
@@ -46,6 +47,16 @@ def _stem(name: str) -> str:
     return re.sub(r"_\d+$", "", name)
 
 
+def _numbered(stem: str, count: int) -> list[str]:
+    return [f"{stem}_{i}" for i in range(count)]
+
+
+def _in_order(names: list[str]) -> list[str]:
+    """Sort the columns of one array by their numbers. Any others keep the file's order."""
+    is_one_array = len(set(map(_stem, names))) == 1
+    return sorted(names, key=lambda name: (len(name), name)) if is_one_array else names
+
+
 class Table:
     """A log's columns by name, without its empty rows, and with each episode's rows together.
 
@@ -58,6 +69,8 @@ class Table:
             table, self.rows, self._separator = _read(path)
         except (pa.ArrowException, UnicodeError, csv.Error) as error:
             raise ValueError(f"it cannot be read as a table in UTF-8: {error}") from None
+        if not len(table):
+            raise ValueError("it has no rows below its header")
         names = list(map(_plain, table.column_names))
         for name in filter(None, names):
             if names.count(name) > 1:
@@ -67,6 +80,7 @@ class Table:
             name: column
             for name, column in zip(names, table.columns, strict=True)
             if name and not name.startswith(("unnamed:", "index_level"))
+            if column.null_count < len(column) or name in ("episode", "reward")
         }
         episodes = self._column("episode")
         if episodes.null_count:
@@ -92,19 +106,22 @@ class Table:
     def _numbers(self, name: str, may_be_empty: Any = False) -> np.ndarray:
         """Return a column as floats, in the file's order. An empty cell becomes NaN."""
         column = self._column(name)
+        if pa.types.is_nested(column.type):
+            raise ValueError(f"its column {name!r} holds lists. Split it into {name}_0 and so on.")
         try:
             numbers = column.cast(pa.float64(), safe=False).to_numpy()
         except pa.ArrowException:
             numbers = self._parsed(name, pc.utf8_lower(column.cast(pa.string())))
         is_bad = ~np.isfinite(numbers) & ~(column.is_null().to_numpy() & may_be_empty)
         if is_bad.any():
-            self._refuse(name, is_bad, "is not a finite number")
+            self._refuse(name, is_bad, "is not a finite number. Mend it, or remove the column.")
         return numbers
 
     def _parsed(self, name: str, text: Any) -> np.ndarray:
         def matches(pattern: str) -> np.ndarray:
             return pc.match_substring_regex(text, pattern).fill_null(False).to_numpy()
 
+        text = pc.replace_substring(text, "\N{MINUS SIGN}", "-")
         for word, digit in WORDS.items():
             text = pc.if_else(pc.equal(text, word), digit, text)
         if (has_comma := matches(",")).any():
@@ -116,20 +133,22 @@ class Table:
 
     def _names(self, mask_key: str) -> tuple[list[str], list[str], list[str]]:
         """Return the columns of the observation, of the action and of the mask."""
-        in_order = sorted(self._columns, key=lambda n: (_stem(n), len(n), n))
-        masks = [name for name in in_order if _stem(name) == _plain(mask_key)]
-        actions = [name for name in in_order if re.match("action(_|$)", name) and name not in masks]
+        masks = [name for name in self._columns if _stem(name) == _plain(mask_key)]
+        actions = [n for n in self._columns if re.match("action(_|$)", n) and n not in masks]
         taken = {"episode", "reward", *FLAGS, *masks, *actions}
         others = [name for name in self._columns if name not in taken]
-        is_one_array = len(set(map(_stem, others))) == 1
-        return [n for n in in_order if n in others] if is_one_array else others, actions, masks
+        return _in_order(others), _in_order(actions), _in_order(masks)
 
     def spaces(self, mask_key: str) -> tuple[Space, Space]:
         """Work out the spaces from the columns, for a run that has neither an env nor a model."""
         observed, actions, _ = self._names(mask_key)
         if not (observed and actions):
             raise ValueError("it needs a column called action, and some for the observation")
-        sizes = {stem: list(map(_stem, observed)).count(stem) for stem in map(_stem, observed)}
+        sizes: dict[str, int] = {}
+        for stem in dict.fromkeys(map(_stem, observed)):
+            own = [name for name in observed if _stem(name) == stem]
+            is_array = len(own) == len(observed) or set(own) == set(_numbered(stem, len(own)))
+            sizes |= {stem: len(own)} if is_array else dict.fromkeys(own, 1)
         boxes: Any = {stem: spaces.Box(-np.inf, np.inf, (size,)) for stem, size in sizes.items()}
         numbers = np.stack([self._numbers(name, True) for name in actions], axis=1)
         low, high = np.nanmin(numbers, axis=0), np.nanmax(numbers, axis=0)
@@ -149,7 +168,9 @@ class Table:
         if space.shape is not None and not set(names) <= self._columns.keys():
             stems = list(map(_stem, spare))
             array = [n for n in spare if stems.count(_stem(n)) == len(names) > 1]
-            names = next((each for each in (spare, array) if len(each) == len(names)), [])
+            is_mixed = len(set(stems)) > 1 and set(names) & set(spare)  # So one is missing.
+            options = (_in_order(array),) if is_mixed else (spare, _in_order(array))
+            names = next((each for each in options if len(each) == len(names)), [])
             if not names:
                 raise ValueError(
                     f"its columns {', '.join(spare)} do not fit {space}. Call the right ones "
@@ -162,7 +183,10 @@ class Table:
             for i, own in enumerate(itertools.islice(left, len(low))):
                 columns.append(numbers := self._numbers(own, may_be_empty))
                 is_outside = (numbers % 1 > 0) | (numbers < low[i]) | (numbers > high[i])
-                if leaf.dtype.kind != "f" and is_outside.any():
+                if leaf.dtype.kind == "f":  # An action far beyond its bounds is in other units.
+                    margin = FAR * (float(high[i]) - float(low[i])) if name == "action" else np.inf
+                    is_outside = np.maximum(low[i] - numbers, numbers - high[i]) > margin
+                if is_outside.any():
                     self._refuse(own, is_outside, f"is not in {leaf}")
             stacked = np.nan_to_num(np.stack(columns, axis=1)[self._order])
             arrays.append(stacked.reshape(len(self), *leaf.shape).astype(leaf.dtype))

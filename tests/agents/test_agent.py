@@ -327,7 +327,7 @@ def test_bad_input():
 def test_a_damaged_or_newer_model_is_named():
     DQN(BOX, THREE).save("agent.safetensors")
     data = Path("agent.safetensors").read_bytes()
-    newer = data.replace(b'version\\": 2', b'version\\": 3')
+    newer = data.replace(b'version\\": 3', b'version\\": 9')
     for content, message in (
         (data[:-9], "damaged"),
         (data[:-4] + b"1234", "checksum"),

@@ -99,6 +99,6 @@ def test_the_command_exports_a_run_with_its_statistics(capsys):
     table = result.agent.env_setup["statistics"][0]
     seen = (np.ones((1, 4)) - table["mean"]) / np.sqrt(table["var"])
     np.testing.assert_allclose(values, result.agent.values(seen), atol=1e-4)
-    assert json.loads(extra["relive_env_setup"]) == result.agent.env_setup
+    assert json.loads(extra["relive_env_setup"]) == json.loads(json.dumps(result.agent.env_setup))
     assert ".onnx or .pt2" in relive(capsys, "export", result.folder, "--out", "policy.zip")[2]
     assert not Path("policy.zip").exists()

@@ -168,7 +168,9 @@ def test_baselines_play_the_same_episodes_and_a_loss_to_one_is_said(capsys):
     assert "baseline: up" in Path("run/report.md").read_text()
 
 
-def test_a_fixed_series_is_noticed_and_not_paid_for(capsys):
+def test_a_fixed_series_is_noticed_and_not_paid_for(capsys, monkeypatch):
+    hidden = np.random.default_rng(0)
+
     class Series(Pays):
         taken = 0
 
@@ -182,15 +184,30 @@ def test_a_fixed_series_is_noticed_and_not_paid_for(capsys):
 
     class Rarely(Series):
         def step(self, action):
-            self.luck = 100.0 * (np.random.random() < 0.01)
+            self.luck = 100.0 * (hidden.random() < 0.01)
             return Pays.step(self, action)
 
     result = train(Series, **QUICK | {"eval_episodes": 100})
     assert result.summary["eval_is_fixed"] and "every seed gives" in capsys.readouterr().out
-    Series.taken = 0
-    assert len(evaluate(result.agent, Series, 100)) == 100 and Series.taken == 6
-    np.random.seed(0)
     assert len(set(evaluate(result.agent, lambda: Rarely(0), 200, eval_envs=1))) > 1
+    Series.taken = 0
+    monkeypatch.setattr("relive.training.evaluation.STEPS_TO_PROBE", 5)
+    assert len(evaluate(result.agent, Series, 100)) == 100 and Series.taken == 6
+
+
+def test_evaluate_plays_a_subclass_of_policy_and_shapes_a_rules_action():
+    class Careful(Policy):
+        def __call__(self, obs, info=None):
+            return -1
+
+    class Dial(Pays):
+        action_space = spaces.Box(0, 9, (1,))
+
+    careful, lucky = Careful(train(Pays, **QUICK).agent), 3 * luck(7)
+    assert evaluate(careful, Pays, episode_seeds=[7]) == [pytest.approx(lucky - 3)]
+    assert evaluate(lambda _: 2.0, Dial, episode_seeds=[7]) == [pytest.approx(lucky + 6)]
+    with pytest.raises(RunError, match="no action of Box"):
+        evaluate(lambda _: (1, 2), Dial)
 
 
 @pytest.mark.parametrize(("seeds", "spread"), [(2, 1), (3, 0.1), (3, 3), (10, 1)])
@@ -204,9 +221,8 @@ def test_the_interval_covers_the_true_difference(seeds, spread, monkeypatch):
         low, high = paired_interval(a + 1, b)
         covered.append(low <= 1 <= high)
         widths.append(high - low)
-    assert (
-        np.mean(covered) >= (0.9 if seeds == 2 else 0.93) and np.median(widths) < 30
-    )  # Unpaired, it would be about 130.
+    assert np.mean(covered) >= (0.9 if seeds == 2 else 0.92)  # 300 trials are exact to about 0.025.
+    assert np.median(widths) < 30  # Unpaired, it would be about 130.
 
 
 def test_compare_decides_with_seeds_and_never_with_one(capsys):
@@ -271,6 +287,35 @@ def test_a_curriculum_reaches_the_envs_and_resumes_bit_for_bit(settings):
     rows = legs.memory.transitions(-3, n_step=1)
     level = 2 * (1 + 100 // 14) + 200 // 14 - 100 // 14
     np.testing.assert_allclose(rows.reward, level * rows.action + rows.obs[:, 1] - 50, atol=1e-4)
+
+
+def test_compare_keeps_different_tests_apart(capsys):
+    settings = QUICK | {"eval_episodes": 8, "quiet": True}
+    for folder, level in (("both/a", 1), ("both/b", 50)):
+        train(
+            lambda level=level: Pays(level), **settings, out=folder, baselines={"up": lambda _: 1}
+        )
+    assert "different envs" in relive(capsys, "compare", "both")[2]
+    said = relive(capsys, "compare", "both/a", "both/b")[1]
+    rules = [float(mean) for mean in re.findall(r"^up: (\S+)", said, re.M)]
+    assert "have no name" in said and rules[1] - rules[0] == pytest.approx(147, abs=1)
+    for folder, limit in (("short", 2), ("long", 3)):
+        train(Pays, **settings, out=folder, max_episode_steps=limit)
+    assert "max_episode_steps" in relive(capsys, "compare", "short", "long")[2]
+
+
+def test_levels_that_are_close_get_names_of_their_own():
+    names = DQN(Pays.observation_space, spaces.Discrete(3, start=20_240)).actions.names(["action"])
+    assert list(names.values()) == ["20240", "20241", "20242"]
+
+
+def test_an_argument_that_a_resume_could_not_repeat_is_refused():
+    class Sends(Callback):
+        def on_step(self, run):
+            run.envs.call("harder", object())
+
+    with pytest.raises((TypeError, RunError), match="a resume could not repeat"):
+        train(Pays, **QUICK, callbacks=[Sends()])
 
 
 def test_a_misspelt_attribute_is_refused():

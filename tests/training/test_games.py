@@ -130,7 +130,20 @@ def test_a_team_is_told_its_seats_and_scored_as_one():
         policy(obs)
 
 
-def first_free(obs):
+@pytest.mark.setting("sides")
+def test_a_team_that_is_rarely_paid_is_still_a_team(capsys):
+    class Rare(Meet):
+        def action_space(self, agent):
+            return spaces.Discrete(30)
+
+    assert not train(Rare, **QUICK).summary["opponents"]
+    assert train(Rare, **QUICK, sides="opponents").summary["opponents"]
+    said = relive(capsys, "check", "pettingzoo.classic.tictactoe_v3:env")[1]
+    assert "opponents" in said and "No faults" in said
+
+
+def first_free(obs, info):
+    assert obs["action_mask"].tolist() == info["action_mask"].tolist()
     return obs["action_mask"].argmax()
 
 
@@ -152,7 +165,8 @@ def test_self_play_is_scored_against_others_in_each_seat_and_can_be_played(capsy
     monkeypatch.setattr("sys.stdin", io.StringIO("x\n" + "".join(f"{i}\n" for i in range(9))))
     code, said, _ = relive(capsys, "play", "run", "--seat", "1")
     assert code == 0 and "'x' is no legal move" in said and "player_1 plays" in said
-    assert "Your return is" in said
+    marks = "".join(said.splitlines()[-4:-1])  # The last board has every move of the agent.
+    assert "Your return is" in said and marks.count("O") == said.count("player_1 plays")
 
 
 def test_a_game_resumes_bit_for_bit_with_priorities_and_windows():

@@ -134,15 +134,24 @@ def test_cloning_repeats_the_logged_action_though_it_earns_nothing():
         ({"validate_every": 10}, "need an env"),
         ({"cloning": True, "distribution": "quantile"}, "cloning learns no values"),
         ({"preload": "missing.relive"}, "is no file"),
-        ({"preload": "continuous.relive"}, "single whole numbers"),
+        ({"preload": "nested.relive"}, "must be plain numbers"),
     ],
 )
 def test_what_makes_no_sense_offline_is_refused_by_name(settings, message):
     memory = ReplayMemory(9)
-    memory.add(0.0, 0.5, 0.0, 1.0)
-    memory.save("continuous.relive")
+    memory.add(0.0, {"gear": 1}, 0.0, 1.0)
+    memory.save("nested.relive")
     with pytest.raises((ConfigError, RunError), match=message):
-        train(**SHORT | {"preload": "continuous.relive"} | settings)
+        train(**SHORT | {"preload": "nested.relive"} | settings)
+
+
+def test_continuous_actions_span_those_that_were_logged():
+    memory = ReplayMemory(9)
+    for action in (0.5, -2.0):
+        memory.add(0.0, action, 0.0, 1.0)
+    memory.save("log.relive")
+    space = train(**SHORT, preload="log.relive").agent.action_space
+    assert (space.shape, space.low, space.high) == ((), -2, 0.5)
 
 
 def test_frames_that_a_run_has_stacked_are_not_stacked_again():

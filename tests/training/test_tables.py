@@ -31,6 +31,9 @@ FORMS = {
     "title, BOM and capitals": "\ufeffMy log, with its reward, of May\n\n" + LOG.upper(),
     "empty rows and spaces": LOG.replace("\n", "\n\n,,,,,,\n").replace(",", ", "),
     "index of pandas": "".join(f"{i or ''},{line}\n" for i, line in enumerate(LOG.splitlines())),
+    "an empty column and true minus signs": LOG.replace("\n", ",\n")
+    .replace("terminated,", "terminated,notes")
+    .replace("-", "\N{MINUS SIGN}"),
     "quotes": "\n".join(",".join(f'"{c}"' for c in line.split(",")) for line in LOG.splitlines()),
 }
 
@@ -109,3 +112,40 @@ def test_the_masks_of_a_minari_dataset_are_kept():
         env.step(0)
     save_minari(memory, "taxi/log-v0", env)
     assert "action_mask" in train(preload="taxi/log-v0", **OFFLINE).memory.sample(1).next_extras
+
+
+def test_columns_are_matched_in_the_files_order_and_never_guessed():
+    def steps(columns, cells, size):
+        Path("t.csv").write_text(f"episode,reward,{columns}\n" + f"0,1,{cells}\n" * bool(cells))
+        box = spaces.Box(-1, 1, (2,))
+        return tables.read("t.csv").steps(spaces.Box(0, 9, (size,)), box, "action_mask")
+
+    acts = "action_steer,action_gas"
+    assert steps(f"x,{acts}", "3,-1,0.5", 1).action.tolist() == [[-1, 0.5]]
+    with pytest.raises(ValueError, match="step, obs_0, obs_1 do not fit"):
+        steps(f"step,obs_0,obs_1,{acts}", "1,2,3,0,0", 3)
+    with pytest.raises(ValueError, match="'action_steer' holds '500', which is not in Box"):
+        steps(f"x,{acts}", "3,500,0", 1)
+    with pytest.raises(ValueError, match="no rows"):
+        steps(f"x,{acts}", "", 1)
+
+
+def test_numbered_columns_are_an_array_only_if_they_count_from_zero():
+    Path("t.csv").write_text("episode,price,price_24,x_1,x_0,action,reward\n0,1,2,3,4,1,0")
+    obs = train(preload="t.csv", **OFFLINE).memory.transitions().obs
+    assert {key: part[0].tolist() for key, part in obs.items()} == {
+        "price": [1], "price_24": [2], "x": [4, 3]
+    }  # fmt: skip
+
+
+def test_a_log_is_normalised_as_the_models_env_was():
+    wrappers = ["gymnasium.wrappers:NormalizeObservation"]
+    first = train("CartPole-v1", "general", wrappers=wrappers, steps=200, eval_episodes=1)
+    (known,) = first.agent.env_setup["statistics"]
+    Path("t.csv").write_text("episode,a,b,c,d,action,reward\n0,1,1,1,1,0,1")
+    result = train(preload="t.csv", init_from=first.folder, **OFFLINE)
+    expected = (1 - np.array(known["mean"])) / np.sqrt(known["var"])
+    assert result.memory.transitions().obs[0] == pytest.approx(expected, 1e-3)
+    raw = np.ones(4, np.float32)
+    result.policy(raw)
+    assert result.agent.env_setup["statistics"][0]["mean"] == pytest.approx(known["mean"])

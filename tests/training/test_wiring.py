@@ -20,6 +20,7 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 def test_an_actors_first_priorities_come_from_the_learners_weights_in_both_networks(teams):
     settings = {key: value for key, value in QUICK.items() if key != "epsilon_steps"}
     settings |= {"actors": 1, "piece_steps": 4, "steps": 8, "n_step": 1, "gamma": 0.5}
+    settings["dueling"] = False
 
     start = train(Provable, **settings | {"steps": 2}).agent
     with torch.no_grad():

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 
 import gymnasium as gym
 import numpy as np
+import torch
 
 from ...memory.checks import MAX_REWARD
 from ...memory.hindsight import INFO, InfoLayout, pack_info
@@ -99,7 +100,7 @@ class Adapter(gym.Wrapper):
             self._normalizers.before_reset(seed)
         if self.watches_draws:
             self._has_drawn = self._undrawn is not None and self.may_be_random()
-            self._undrawn = [*self._draws()[:2], np.random.default_rng(seed).bit_generator.state]
+            self._undrawn = [*self._draws()[:3], np.random.default_rng(seed).bit_generator.state]
         try:
             result = self.env.reset(seed=seed)
             if not (isinstance(result, tuple) and len(result) == 2 and _is_info(result[1])):
@@ -178,7 +179,7 @@ class Adapter(gym.Wrapper):
     def may_be_random(self) -> bool:
         """Return whether the env has drawn a random number, or has a generator of its own."""
         now = self._draws()
-        return self._has_drawn or now not in (self._undrawn, [*self._undrawn[:2], None])
+        return self._has_drawn or now not in (self._undrawn, [*self._undrawn[:3], None])
 
     def _draws(self) -> list[Any]:
         """Return the state of the global generators and the env's, or `self` for any other."""
@@ -187,7 +188,8 @@ class Adapter(gym.Wrapper):
         others = [self for generator in own if generator is not usual]
         return [
             hash(random.getstate()),
-            str(np.random.get_state()),
+            hash(np.random.get_state()[1].tobytes() + torch.get_rng_state().numpy().tobytes()),
+            np.random.get_state()[2:],
             usual and usual.bit_generator.state,
             *others,
         ]

@@ -154,6 +154,9 @@ def _check_pipeline(factory: EnvFactory) -> None:
         player = _random_play(env, config, STEPS // count)
         if player.mask is not None:
             print("Action masks: found, and obeyed")
+        if player.game:  # Its rows follow each player's turns, and not the moves.
+            print(f"Players:      {'a team' if player.game.is_team else 'opponents'}")
+            return
         if wrong := player.differences(memory, config):
             raise AssertionError(
                 f"the memory differs from what was seen: {wrong}. Please report it."

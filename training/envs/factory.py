@@ -64,7 +64,7 @@ class EnvFactory:
         if is_a_game(env):
             from .games import Turns  # It needs PettingZoo.
 
-            env = Turns(env, self.config.mask_key)
+            env = Turns(env, self.config.mask_key, self.config.sides)
             env.opponent = env.random_move if self.is_scored and not env.is_team else None
             if self.config.wrappers or self.config.frame_stack > 1 or self.config.async_envs:
                 raise EnvError(

@@ -11,7 +11,7 @@ from pettingzoo.utils import BaseWrapper, parallel_to_aec
 
 from ...agents.actions import Actions
 from ...agents.inputs import Inputs
-from ...agents.policy import seated
+from ...agents.policy import SEAT, seated
 from ...memory import ReplayMemory
 from ...memory.nest import Nest
 from ...wrappers import capture
@@ -21,6 +21,7 @@ from ..errors import EnvError
 STATE = ("agents", "agent_selection", "rewards", "terminations", "truncations", "infos")
 PROBE_GAMES = 12
 LONGEST_PROBE = 1_000  # Moves of one game.
+MOVES_TO_FIND_A_REWARD = 5_000
 # Takes a player's observation and its name, and gives its move.
 Opponent = Callable[[Nest, str], Any]
 
@@ -36,6 +37,8 @@ class Seated(BaseWrapper):
         self._masks = {} if mask is None else {mask_key: np.ones_like(mask, np.int8)}
         masks = {key: gym.spaces.MultiBinary(ones.shape) for key, ones in self._masks.items()}
         seats = gym.spaces.Discrete(len(self._seats))
+        if SEAT in getattr(self.env.observation_space(self.env.agent_selection), "keys", tuple)():
+            raise EnvError(f"the observation's key {SEAT!r} is taken by Relive. Rename yours.")
         self._spaces = {
             player: gym.spaces.Dict(seated(self.env.observation_space(player), seats) | masks)
             for player in self._seats
@@ -78,7 +81,7 @@ class Turns(gym.Env):
         opponent: If it is set, it plays every seat but the one that the episode's seed picks.
     """
 
-    def __init__(self, env: Any, mask_key: str) -> None:
+    def __init__(self, env: Any, mask_key: str, sides: str = "auto") -> None:
         self._table = Seated(env, mask_key)
         self.game: Any = self._table  # With any `capture` around it.
         self.players = list(self.game.possible_agents)
@@ -95,13 +98,14 @@ class Turns(gym.Env):
         self._seat = self.players[0]
         self._earned = dict.fromkeys(self.players, 0.0)
         self.is_team = True
-        returns, lengths = zip(*map(self._random_game, range(PROBE_GAMES)), strict=True)
-        deviations = np.array(returns) - np.mean(returns, axis=0)
-        is_zero_sum = np.any(returns) and np.allclose(np.sum(returns, axis=1), 0)
-        # If the sum varies less than its parts do, then what one gains the others lose.
-        are_opposed = (deviations.sum(axis=1) ** 2).sum() < 0.5 * (deviations**2).sum()
-        self.is_team = not (is_zero_sum or are_opposed or not np.any(returns))
+        returns, lengths = map(list, zip(*map(self._random_game, range(PROBE_GAMES)), strict=True))
         self.typical_length = float(np.mean(lengths))
+        moves, has_paid = sum(lengths), np.any(returns)
+        while sides == "auto" and not has_paid and moves < MOVES_TO_FIND_A_REWARD:
+            earned, length = self._random_game(len(returns))
+            returns.append(earned)
+            moves, has_paid = moves + length, any(earned)
+        self.is_team = not _are_opposed(np.array(returns)) if sides == "auto" else sides == "team"
 
     def _random_game(self, seed: int) -> tuple[list[float], int]:
         obs, moves, is_over = self.reset(seed=seed)[0], 0, False
@@ -165,6 +169,10 @@ class Turns(gym.Env):
                 return False, False
         return not was_truncated, was_truncated
 
+    def last_view(self) -> Nest:
+        """Return what the agent's seat sees, also after the game's end."""
+        return self._table.observe(self._seat)
+
     def render(self) -> Any:
         """Return the game's own picture."""
         return self.game.render()
@@ -172,6 +180,16 @@ class Turns(gym.Env):
     def close(self) -> None:
         """Close the game."""
         self.game.close()
+
+
+def _are_opposed(returns: np.ndarray) -> bool:
+    """Return whether what one player gains the others lose, given a row of returns for each game.
+
+    Random play among opponents soon has a winner. If it never finds a reward, they are a team.
+    """
+    deviations = returns - returns.mean(axis=0)
+    is_zero_sum = returns.any() and np.allclose(returns.sum(axis=1), 0)
+    return bool(is_zero_sum or (deviations.sum(axis=1) ** 2).sum() < 0.5 * (deviations**2).sum())
 
 
 class PlayersCapture(gym.vector.VectorWrapper):

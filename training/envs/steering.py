@@ -12,8 +12,8 @@ from ..errors import RunError
 class Envs:
     """The copies of the training env, with the methods of a Gymnasium vector env.
 
-    A checkpoint keeps each call and assignment whose arguments are plain data, and a resume
-    repeats them at their own steps. Validation and the test play envs of their own.
+    A checkpoint keeps each call and assignment, and a resume repeats them at their own steps. So
+    their arguments must be plain data. Validation and the test play envs of their own.
     """
 
     def __init__(self, copies: Any, refusal: str = "") -> None:
@@ -46,8 +46,12 @@ class Envs:
             raise AttributeError(f"neither the env nor any of its wrappers has {name!r}")
 
     def _record(self, method: str, arguments: list[Any]) -> None:
-        if _is_plain(arguments):
-            self.history.append([self.clock, method, copy.deepcopy(arguments), 1])
+        if not _is_plain(arguments):
+            raise TypeError(
+                f"a resume could not repeat this {method} of {arguments[0]!r}. Pass numbers, text, "
+                "arrays, lists or dicts, and let the env build any object from them."
+            )
+        self.history.append([self.clock, method, copy.deepcopy(arguments), 1])
 
     def shorten(self, clock: int) -> None:
         """Merge what came before `clock`, at which a replay begins, where that changes nothing."""

@@ -76,12 +76,9 @@ def test_unfinished_runs_count_in_no_mean():
     made = tables.all_tables(
         [row(), row(seed=1, score=29.6), row(seed=2, score=None, status="unfinished")]
     )
-    assert made["results"].lines[0][4:8] == (
-        "0: 14.8, 1: 29.6, 2: unfinished",
-        pytest.approx(22.2),
-        pytest.approx(0.75),
-        27.9,
-    )
+    seeds, mean, low, high, normalised, published = made["results"].lines[0][4:10]
+    assert (seeds, published) == ("0: 14.8, 1: 29.6, 2: unfinished", 27.9)
+    assert (mean, normalised) == pytest.approx((22.2, 0.75)) and low < 14.8 < 29.6 < high
     assert tables.results([row(seconds=60.0), row(seed=1, seconds=120.0)]).lines[0][-1] == 1.5
     assert made["aggregates"].lines[0][2:7] == (1, 2, 0.75, 0.5, 1)
 
