@@ -19,7 +19,7 @@ def shrink_and_perturb(agent: DQN, keep: float, seed: int) -> None:
     """Start the heads afresh, and keep only that share of each earlier weight.
 
     Each network is mixed with a new draw of its own, as in BBF (Schwarzer et al. 2023). Frozen
-    layers stay as they are. The optimizer forgets its averages, which were the old weights'.
+    layers stay as they are. The optimizer forgets its averages for the heads alone.
     """
     learned = [name for name, weight in agent.online.named_parameters() if weight.requires_grad]
     with torch.random.fork_rng(devices=[]):
@@ -33,8 +33,9 @@ def shrink_and_perturb(agent: DQN, keep: float, seed: int) -> None:
                 kept = 0.0 if name.startswith(HEADS) else keep
                 weights[name].lerp_(fresh[name].to(agent.device), 1 - kept)
             estimate_spectral_norms(network)
-    for averages in agent.optimizer.state_dict().values():
-        torch._foreach_zero_(list(averages.values()))
+    for name, averages in agent.optimizer.state_dict().items():
+        if name.removeprefix("online.").startswith(HEADS):
+            torch._foreach_zero_(list(averages.values()))
 
 
 def _fresh_network(agent: DQN) -> QNetwork:

@@ -6,7 +6,8 @@ from typing import Any
 from .schema import NEVER_ACTING, Config
 
 BUILT_IN_RULE = (
-    "double loss huber_threshold munchausen temperature conservative cloning noise_shared ensemble"
+    "double loss huber_threshold munchausen temperature conservative cloning noise_shared ensemble "
+    "online_bonus absolute_errors"
 )
 EPSILON = "epsilon_start epsilon_end epsilon_decay epsilon_steps epsilon_delay"
 ATARI = "sticky_actions noop_max frame_skip fire_on_reset life_loss_terminal"
@@ -18,7 +19,7 @@ TUNING = {
     "recurrent": "recurrent_units sequence_length burn_in",
     "noisy": "noise_sigma noise_truncated noise_bias_by_outputs noise_shared eval_noise",
     "double": "noise_shared",
-    "munchausen": "temperature",
+    "munchausen": "temperature online_bonus",
     "hindsight": "hindsight_share",
     "anneal_steps": "n_step_start gamma_start",
     "reset_every": "reset_until reset_keep",
@@ -53,6 +54,7 @@ OVERRIDING: list[tuple[str, Callable[[Any], Any], str]] = [
     ("distribution", lambda kind: kind == "none", "atoms"),
     ("distribution", lambda kind: kind == "categorical", "huber_threshold"),
     ("distribution", lambda kind: kind != "categorical", "value_min value_max"),
+    ("distribution", lambda kind: kind in ("none", "categorical"), "absolute_errors"),
     ("optimizer", lambda name: name == "adam", "rmsprop_decay"),
 ]
 

@@ -206,12 +206,14 @@ class AgentConfig(Settings):
     recurrent_units: int = setting(128, "the size of that state", 1, 4096)
     munchausen: float = setting(0.0, "weight of the Munchausen bonus, such as 0.9", 0, 1)
     temperature: float = setting(0.03, "of the softmax policy in Munchausen targets", 1e-6)
+    online_bonus: bool = setting(False, "take that bonus from the online network, as BTR does")
     layer_norm: bool = setting(False, "normalise each hidden dense layer")
     target_tau: float = setting(1.0, "how far a target update moves; 1 is a hard copy", TINY, 1)
     loss: Literal["huber", "squared", "clipped"] = setting(
         "squared", "only squared learns the mean; clipped limits weight times error, as in dqn_zoo"
     )
     huber_threshold: float = setting(1.0, "where Huber and quantile losses turn linear")
+    absolute_errors: bool = setting(False, "prioritize quantiles by TD error, not loss (BTR)")
     conservative: float = setting(0.0, "weight of CQL's penalty on actions that the data lacks")
     cloning: bool = setting(False, "learn to repeat the stored actions, and no values")
     optimizer: Literal["adam", "rmsprop", "torch-rmsprop"] = setting(

@@ -45,6 +45,7 @@ from .envs.factory import (
 )
 from .envs.layers import RECORDERS
 from .envs.player import Episode, Player, first_seeds
+from .envs.separate_games import SeparateGames
 from .envs.sharing import SharedEnv
 from .envs.values import short
 from .errors import RunError, describe
@@ -141,6 +142,8 @@ class Evaluator:
                         if started < episodes and player.clock * player.count < steps:
                             numbers[episode.env] = started
                             started += 1
+                        elif isinstance(player.env, SeparateGames):
+                            player.env.is_playing[episode.env] = False
         return [played[number] for number in sorted(played)]
 
     def _only_episode(self, actor: Actor, most: int) -> Episode | None:
@@ -246,7 +249,8 @@ class Evaluator:
     def _new_games(self, agent: DQN | None, count: int) -> Iterator[Any]:
         longest = min(self.config.eval_max_steps or math.inf, self._longest_game())
         config = dataclasses.replace(self.config, max_episode_steps=int(longest))
-        with closing(make_atari(config, ReplayMemory(1), count)) as env:
+        games = [make_atari(config, None, 1) for _ in range(count)]
+        with closing(SeparateGames(games, config.threads or count)) as env:
             if agent:
                 require_same_spaces(env, agent, config.env)
             yield env

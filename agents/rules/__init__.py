@@ -18,7 +18,7 @@ def built_in_rule(config: AgentConfig) -> Rule:
     # A softmax policy has no best action for a second network to choose.
     rule = _rule_for_the_head(config, config.double and not config.munchausen)
     if config.munchausen:
-        rule = Munchausen(rule, config.munchausen, config.temperature)
+        rule = Munchausen(rule, config.munchausen, config.temperature, config.online_bonus)
     return Conservative(rule, config.conservative) if config.conservative else rule
 
 
@@ -26,7 +26,7 @@ def _rule_for_the_head(config: AgentConfig, double: bool) -> TDRule:
     if config.distribution == "categorical":
         return Categorical(double)
     if config.distribution in ("quantile", "implicit"):
-        return Quantile(double, config.huber_threshold)
+        return Quantile(double, config.huber_threshold, config.absolute_errors)
     if config.ensemble:
         return Ensemble(double)
     return Mean(double, config.loss, config.huber_threshold)

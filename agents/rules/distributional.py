@@ -50,16 +50,22 @@ def cross_entropy(logits: Tensor, td_target: Tensor) -> Tensor:
 class Quantile(TDRule):
     """Learns even quantiles of the return (QR-DQN), or random ones (IQN; Dabney et al. 2018)."""
 
-    def __init__(self, double: bool = False, threshold: float = 1.0) -> None:
+    def __init__(
+        self, double: bool = False, threshold: float = 1.0, absolute_errors: bool = False
+    ) -> None:
         super().__init__(double)
+        self.absolute_errors = absolute_errors
         self.threshold = threshold
 
     def td_loss(
         self, online: QFunction, taken: Tensor, following: Tensor, batch: Transitions
     ) -> tuple[Tensor, Tensor]:
-        """Return the quantile loss, which is also the error."""
+        """Return the quantile loss, and as the error either that or the TD errors' size."""
         td_targets = batch.reward[:, None] + batch.discount[:, None] * following
         losses = quantile_loss(taken, td_targets, self.threshold, online.levels)
+        if self.absolute_errors:
+            errors = td_targets[:, None, :] - taken.detach()[:, :, None]
+            return losses, errors.abs().mean(dim=2).sum(dim=1)
         return losses, losses.detach()
 
 

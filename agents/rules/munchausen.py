@@ -17,7 +17,10 @@ class Munchausen(TDRule):
     gains the policy's entropy (equation 2).
     """
 
-    def __init__(self, rule: TDRule, weight: float = 0.9, temperature: float = 0.03) -> None:
+    def __init__(
+        self, rule: TDRule, weight: float = 0.9, temperature: float = 0.03, online: bool = False
+    ) -> None:
+        self.online_bonus = online
         self.rule = rule
         self.weight = weight
         self.temperature = temperature
@@ -30,7 +33,8 @@ class Munchausen(TDRule):
         next_outputs = target.outputs(batch.next_obs)
         policy = head.log_policy(target.values(next_outputs) / temperature, batch.next_legal).exp()
         entropy = head.joined(torch.special.entr(policy).sum(dim=-1))
-        log_policy = head.log_policy(target(batch.obs) / temperature, batch.legal)
+        values = online.values(outputs.detach()) if self.online_bonus else target(batch.obs)
+        log_policy = head.log_policy(values / temperature, batch.legal)
         bonus = (temperature * head.value_of(log_policy, batch.action)).clamp(LOWEST_BONUS, 0)
         reward = batch.reward + self.weight * bonus + batch.discount * temperature * entropy
         if target.has_atoms:  # Its outputs are logits, and it is the probabilities that mix.

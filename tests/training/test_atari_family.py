@@ -16,6 +16,8 @@ from relive.agents.resets import shrink_and_perturb
 from relive.configs import AgentConfig, Config, ConfigError
 from relive.training import schedules, train
 from relive.training.errors import RunError
+from relive.training.evaluation import evaluator_for
+from relive.wrappers.atari_pipeline import ServingAtariEnv, atari
 
 PLAIN = QUICK | {"validate_every": 0, "score": "last", "eval_episodes": 0, "n_step": 1}
 SMALL_CNN = {"convolutions": [[16, 8, 8]], "steps": 100}
@@ -128,17 +130,34 @@ def test_a_reset_mixes_the_encoder_with_a_new_draw_and_replaces_the_heads(networ
 
 @pytest.mark.setting("reset_keep")
 @pytest.mark.parametrize("keep", [0.0, 1.0])
-def test_a_run_keeps_that_share_and_its_optimizer_starts_again(keep):
+def test_a_run_keeps_that_share_and_its_optimizer_starts_again_for_the_heads(keep):
     seen = []
 
     def look(run):
-        steps = run.agent.optimizer.state_dict()["online.trunk.0.weight"]["steps"].item()
+        state = run.agent.optimizer.state_dict()
+        steps = [
+            state[f"online.{part}.0.weight"]["steps"].item() for part in ("trunk", "advantage")
+        ]
         seen.append((run.agent.online.trunk[0].weight.clone(), steps))
 
     settings = PLAIN | {"hidden": [8, 8], "reset_every": 200, "reset_keep": keep, "update_every": 8}
     train(**settings, callbacks=[At(202, look), At(204, look)])
     (before, earlier_steps), (after, steps) = seen
-    assert (torch.equal(before, after), earlier_steps, steps) == (keep == 1, 19, 0)
+    assert (torch.equal(before, after), earlier_steps, steps) == (keep == 1, [19, 19], [19, 0])
+
+
+def test_evaluation_steps_no_game_that_is_over(monkeypatch):
+    steps, send = [], ServingAtariEnv.send
+    monkeypatch.setattr(
+        ServingAtariEnv, "send", lambda env, a: steps.append(len(a)) or send(env, a)
+    )
+    env = atari("Breakout")
+    small = AgentConfig(convolutions=((1, 8, 8),), hidden=())
+    agent = DQN(env.single_observation_space, env.single_action_space, small, seed=0)
+    evaluator = evaluator_for(agent, "ALE/Breakout-v5", {"eval_epsilon": 1.0, "threads": 2})
+    games = evaluator.score(agent, [1, 2, 3])
+    assert len({game.length for game in games}) > 1 and games[0].info["lives"] == 0
+    assert sum(steps) == sum(game.length for game in games)
 
 
 @pytest.mark.parametrize("overlap", [False, True])

@@ -285,7 +285,7 @@ def _can_hold_masks(memory: ReplayMemory, mask_key: str) -> bool:
     return False
 
 
-def make_atari(config: Config, memory: ReplayMemory, count: int) -> Any:
+def make_atari(config: Config, memory: ReplayMemory | None, count: int) -> Any:
     """Return the standard Atari pipeline, with the config's settings."""
     if config.env_kwargs or config.wrappers:
         raise RunError(

@@ -55,6 +55,20 @@ def test_the_munchausen_target_is_equation_2(tau):
         torch.testing.assert_close(agent.learn(batch), wanted)
 
 
+@pytest.mark.setting("online_bonus", "absolute_errors")
+@torch.no_grad()
+def test_btr_takes_its_bonus_from_the_online_network_and_reports_td_errors():
+    like_btr = {"munchausen": 0.9, "temperature": 1, "online_bonus": True, "absolute_errors": True}
+    agent, batch = agent_and_batch(distribution="quantile", atoms=4, **like_btr)
+    now, following = agent.online(batch.obs), agent.target(batch.next_obs)
+    bonus, policy, logs = munchausen_parts(now.mean(2), following.mean(2), batch.action, 1, 0.9)
+    soft = (policy[..., None] * (following - logs[..., None])).sum(1)
+    goals = (batch.reward + bonus)[:, None] + batch.discount[:, None] * soft
+    wanted = sum((goals - now[range(12), batch.action, i, None]).abs().mean(1) for i in range(4))
+    with torch.enable_grad():
+        torch.testing.assert_close(agent.learn(batch), wanted)
+
+
 def test_the_munchausen_policy_has_only_legal_actions():
     memory = ReplayMemory(9, gamma=1)
     env = capture(Masked(), memory, state_keys=["action_mask"])
