@@ -17,7 +17,8 @@ START, END = "<!-- Made by benchmarks/results_page.py -->\n", "<!-- End -->\n"
 def page() -> str:
     before, _, rest = (DOCS / "results.md").read_text("utf-8").partition(START)
     made = tables.all_tables(scores.read_table(DOCS / "results.csv")).values()
-    return before + START + "\n".join(map(report.as_markdown, made)) + END + rest.partition(END)[2]
+    text = "\n".join(map(report.as_markdown, made)).replace("nothing published matches", "")
+    return before + START + text + END + rest.partition(END)[2]
 
 
 if __name__ == "__main__":

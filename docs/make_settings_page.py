@@ -8,6 +8,7 @@ from typing import Literal, get_args, get_origin
 
 from relive.configs import listing
 from relive.configs.schema import FIELDS
+from relive.training.flags import MAIN
 
 INTRODUCTION = """# Settings
 
@@ -19,6 +20,12 @@ A setting has the same name in a config file and in `train(...)`. As a flag, it 
 The default is that of the preset `general`. Where CartPole or an Atari game picks another value,
 that follows with its preset's name. A setting marked with † can change when a run is resumed.
 """
+FOR_PAPERS = (
+    "skip_newest", "noise_truncated", "noise_bias_by_outputs", "noise_shared", "online_bonus",
+    "absolute_errors", "rmsprop_decay", "same_padding", "pixel_offset", "pixel_scale", "init",
+    "shared_bias", "encoder_grad_scale", "epsilon_decay", "eval_noise", "score_steps",
+    "validation_steps",
+)  # fmt: skip
 
 
 def row(name: str) -> str:
@@ -33,9 +40,14 @@ def row(name: str) -> str:
 
 def page() -> str:
     """The whole page, with a table for each group of settings."""
+    others = {
+        title: [name for name in names if name not in (*MAIN, *FOR_PAPERS)]
+        for title, names in listing.settings_by_group().items()
+    }
+    groups = {"The usual ones": MAIN, **others, "To match a paper": FOR_PAPERS}
     sections = [
         f"## {title}\n\n| Setting | Default | Meaning |\n|---|---|---|\n{''.join(map(row, names))}"
-        for title, names in listing.settings_by_group().items()
+        for title, names in groups.items()
     ]
     return "\n".join([INTRODUCTION, *sections])
 
