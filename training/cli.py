@@ -159,7 +159,7 @@ def _eval_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _eval(arguments: argparse.Namespace) -> None:
     """Score a saved agent, and record it playing."""
-    from . import evaluation, files, models
+    from . import files, models, video
     from .evaluation import count_cuts, info_means
     from .system import torch_settings
 
@@ -173,7 +173,7 @@ def _eval(arguments: argparse.Namespace) -> None:
         raise RunError("there are no episodes to play. Give --episodes a number above 0.")
     with torch_settings(config.threads or 1, config.seed):
         if arguments.video:
-            total = evaluation.record_video(agent, evaluator.factory, arguments.video)
+            total = video.record_video(agent, evaluator.factory, arguments.video)
             print(f"Wrote {arguments.video}, an episode with return {total:.6g}")
         episodes = evaluator.score(agent, evaluator.test_seeds(config.eval_episodes))
     if returns := [episode.total_reward for episode in episodes]:

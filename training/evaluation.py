@@ -5,7 +5,6 @@ import dataclasses
 import inspect
 import math
 import statistics
-import tempfile
 import warnings
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -17,7 +16,6 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import Space, spaces
 from gymnasium.vector.utils import batch_space
-from PIL import Image
 from torch import nn
 
 from ..agents import DQN, Policy
@@ -28,7 +26,6 @@ from ..configs import Config, ConfigError
 from ..configs.files import anchored, checked_settings
 from ..configs.privacy import NAMELESS
 from ..memory import ReplayMemory, checks
-from ..memory.atomic import replacing
 from ..memory.nest import Nest, leaves, map_leaves, take
 from ..wrappers.spaces import bounds, map_space
 from . import env_setup
@@ -48,7 +45,7 @@ from .envs.player import Episode, Player, first_seeds
 from .envs.separate_games import SeparateGames
 from .envs.sharing import SharedEnv
 from .envs.values import short
-from .errors import RunError, describe
+from .errors import RunError
 from .files import as_metric
 from .loop import Loop
 from .schedules import EVALUATION, generator
@@ -540,74 +537,3 @@ def _outline(space: Space, with_bounds: bool = False) -> Nest:
         return [part.shape, [np.asarray(end).tolist() for end in bounds(part) if has_bounds]]
 
     return map_space(describe, space, "obs")
-
-
-LONGEST_SIDE = 400  # Pixels.
-SHORTEST_SIDE = 200
-MOST_FRAMES = 3_000
-EXTRA = "pip install 'relive-rl[video]'"
-HOW_TO_DRAW = "Let it take render_mode='rgb_array', and return an array from render()."
-
-
-def record_video(agent: DQN, factory: EnvFactory, path: Path) -> float:
-    """Record an episode, or the start of a long one, and return its return."""
-    if path.suffix not in (".gif", ".mp4"):
-        raise RunError(f"a video is saved as .gif or .mp4, not as {path.name}")
-    config = dataclasses.replace(factory.config, async_envs=False)
-    evaluator = Evaluator(dataclasses.replace(factory, config=config, render=True))
-    frames: list[Image.Image] = []
-    episodes: list[Any] = []
-    policy = Policy(agent)
-    with evaluator.player(
-        agent, generator(config, EVALUATION), 1, evaluator.test_seeds(1)
-    ) as player:
-        while not episodes:
-            if len(frames) < MOST_FRAMES:
-                frames.append(picture_of(player))
-            episodes = evaluator.step(policy, player)
-        rate = 30 if player.is_atari else player.env.metadata.get("render_fps") or 10
-    with replacing(path) as file:
-        if path.suffix == ".gif":
-            duration = max(20, 1000 // rate)  # Browsers slow down anything faster.
-            frames[0].save(
-                file, "GIF", save_all=True, append_images=frames[1:], duration=duration, loop=0
-            )
-        else:
-            file.write(_mp4(map(np.asarray, frames), rate))
-    return episodes[0].total_reward
-
-
-def picture_of(player: Any) -> Image.Image:
-    """Return a picture of the player's first env.
-
-    The emulator cannot render, so for Atari it is the newest frame that the agent saw.
-    """
-    try:
-        pixels = player.obs[0, -1] if player.is_atari else player.env.render()[0]
-    except NotImplementedError:
-        pixels = None
-    except Exception as error:
-        raise RunError(
-            f"the env's render raised {describe(error)}. {HOW_TO_DRAW} Gymnasium's own envs "
-            f"need: {EXTRA}"
-        ) from error
-    if not isinstance(pixels, np.ndarray):
-        raise RunError(f"the env draws no picture, so there can be no video. {HOW_TO_DRAW}")
-    image = Image.fromarray(pixels if pixels.dtype == np.uint8 else (pixels * 255).astype(np.uint8))
-    side = max(image.size)
-    scale = LONGEST_SIDE / side if side > LONGEST_SIDE else -(-SHORTEST_SIDE // side)
-    width, height = [
-        max(2, round(length * scale / 2) * 2) for length in image.size
-    ]  # Even, for MP4.
-    return image.resize((width, height), Image.Resampling.BOX)
-
-
-def _mp4(frames: Iterator[np.ndarray], rate: float) -> bytes:
-    try:
-        import imageio.v2 as imageio
-    except ModuleNotFoundError:
-        raise RunError(f"an MP4 needs a package: {EXTRA}. A GIF does not.") from None
-    with tempfile.TemporaryDirectory() as scratch:
-        path = Path(scratch, "episode.mp4")
-        imageio.mimsave(path, list(frames), fps=rate, macro_block_size=1)
-        return path.read_bytes()

@@ -17,9 +17,10 @@ from ..memory.nest import leaves, take
 from . import files, plots
 from .envs.player import Player
 from .errors import RunError
-from .evaluation import Evaluator, picture_of
+from .evaluation import Evaluator
 from .studies.score_table import as_text
 from .tables import column_names
+from .video import picture_of
 
 MARK = "<!-- Written by relive explain -->"
 CSV_START = "episode,step,"

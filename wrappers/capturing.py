@@ -67,8 +67,8 @@ def capture(
         kind = games.TurnCapture if isinstance(env, games.AECEnv) else games.ParallelCapture
         return kind(env, memory, depth, padding, recording)
     raise TypeError(
-        f"capture needs a Gymnasium Env or VectorEnv, or a PettingZoo env, not {type(env).__name__}. "
-        "Make one with gymnasium.make, or call memory.add yourself."
+        "capture needs a Gymnasium Env or VectorEnv, or a PettingZoo env, not "
+        f"{type(env).__name__}. Make one with gymnasium.make, or call memory.add yourself."
     )
 
 

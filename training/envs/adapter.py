@@ -186,10 +186,11 @@ class Adapter(gym.Wrapper):
         own = [value for value in sharing.held_by(self.env) if isinstance(value, GENERATORS)]
         usual = vars(self.env.unwrapped).get("_np_random")
         others = [self for generator in own if generator is not usual]
+        legacy: Any = np.random.get_state()
         return [
             hash(random.getstate()),
-            hash(np.random.get_state()[1].tobytes() + torch.get_rng_state().numpy().tobytes()),
-            np.random.get_state()[2:],
+            hash(legacy[1].tobytes() + torch.get_rng_state().numpy().tobytes()),
+            legacy[2:],
             usual and usual.bit_generator.state,
             *others,
         ]

@@ -60,7 +60,8 @@ class Seated(BaseWrapper):
 
     def _remember(self) -> None:
         """Keep the game's state here, as each look through PettingZoo's wrappers is slow."""
-        vars(self).update({name: getattr(self.env, name) for name in STATE})
+        for name in STATE:
+            object.__setattr__(self, name, getattr(self.env, name))
         self._seen: dict[Any, Nest] = {}
 
     def observe(self, agent: Any) -> Nest:
@@ -100,7 +101,7 @@ class Turns(gym.Env):
         self.is_team = True
         returns, lengths = map(list, zip(*map(self._random_game, range(PROBE_GAMES)), strict=True))
         self.typical_length = float(np.mean(lengths))
-        moves, has_paid = sum(lengths), np.any(returns)
+        moves, has_paid = sum(lengths), bool(np.any(returns))
         while sides == "auto" and not has_paid and moves < MOVES_TO_FIND_A_REWARD:
             earned, length = self._random_game(len(returns))
             returns.append(earned)
