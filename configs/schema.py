@@ -12,7 +12,7 @@ NAMELESS = "<python>"  # In a config, it starts the name of an object that canno
 AUTOMATIC = (
     "steps", "learning_starts", "epsilon_steps", "epsilon_end", "learning_rate_steps",
     "validate_every", "gamma", "n_step", "target_every", "epsilon_hold", "score", "convolutions",
-    "epsilon_delay",
+    "epsilon_delay", "capacity",
 )  # fmt: skip
 # What an offline run has in place of the settings that are about acting.
 NEVER_ACTING = {

@@ -20,6 +20,7 @@ MOST_STEPS = 800_000
 STEPS_FOR_A_GAME = 3_500  # Times the square of its length.
 MOST_STEPS_FOR_A_GAME = 1_200_000
 USUAL_HORIZON, LONGEST_HORIZON = 100, 1_000  # Steps.
+BYTES_OF_FRAMES, LEAST_CAPACITY = 2 * 10**9, 100_000
 ROWS_LOOKED_AT = 1_000
 STEPS_OF_HORIZON_IN_A_RETURN = 50
 SPARSE = 0.05  # Rewards are sparse if no more than this share differs from the commonest.
@@ -34,6 +35,16 @@ def as_saved(config: Config, saved: dict[str, Any]) -> Config:
     """Undo what a killed run went on to choose after its checkpoint."""
     later = ("gamma", "n_step", "epsilon_steps", "epsilon_delay")
     return choose(config, **{key: saved[key] for key in later if key in saved})
+
+
+def for_the_observations(config: Config, space: spaces.Space) -> Config:
+    """Keep fewer transitions if observations are large, as a camera's are."""
+    if config.preload or config.compact or config.memory_directory:
+        return config
+    parts = leaves(leaf_spaces(space))
+    size = sum(math.prod(part.shape) * part.dtype.itemsize for part in parts) // config.frame_stack
+    fitting = max(LEAST_CAPACITY, BYTES_OF_FRAMES // max(1, size))
+    return choose(config, capacity=min(config.capacity, fitting))
 
 
 def for_the_env(config: Config, player: Player) -> Config:

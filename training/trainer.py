@@ -160,9 +160,8 @@ def train(
             files.require_unused(Path(config.out), config.memory_directory)
 
         # Build the pieces. Whatever is wrong with them is found before a folder is made.
-        memory = pieces.open_memory(config, saved, resume, stack)
         stops = StopRequests()
-        loop = new_loop(config, objects, memory, stack, stops, is_new=not saved)
+        memory, loop = _memory_and_loop(config, objects, saved, resume, stack, stops)
         pieces.require_convolutions(loop.agent, typed)
         factory = pieces.training_factory(config, objects)
         evaluators = evaluators_for_run(loop, factory, objects.eval_env, objects.test_env)
@@ -195,6 +194,25 @@ def train(
         print(files.summary_in_words(run.summary))
         print(f"The model, metrics and curves are in {folder}")
     return Result(run.agent, memory, run.summary, folder)
+
+
+def _memory_and_loop(
+    config: Config,
+    objects: UserObjects,
+    saved: checkpoint.Checkpoint | None,
+    resume: bool,
+    stack: ExitStack,
+    stops: StopRequests,
+) -> tuple[ReplayMemory, Loop]:
+    """Build both, and do so again if the env's observations call for a smaller memory."""
+    with ExitStack() as built:
+        memory = pieces.open_memory(config, saved, resume, built)
+        loop = new_loop(config, objects, memory, built, stops, is_new=not saved)
+        fitting = automatic.for_the_observations(config, loop.agent.observation_space)
+        if saved or fitting.capacity == config.capacity:
+            stack.enter_context(built.pop_all())
+            return memory, loop
+    return _memory_and_loop(fitting, objects, saved, resume, stack, stops)
 
 
 def new_loop(

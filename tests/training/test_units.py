@@ -6,7 +6,7 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 import pytest
-from envs import Count
+from envs import Count, Drift
 from gymnasium import spaces
 from helpers import QUICK, assert_same_run, metrics
 from pieces import At
@@ -198,3 +198,12 @@ def test_the_changelog_gives_the_earlier_default():
     Path("earlier.toml").write_text(text.partition("```")[0])
     assert load("earlier.toml") == load("general", **EARLIER_PRESETS["general"])
     assert protocol_of(load("earlier.toml")) == "general"
+
+
+@pytest.mark.parametrize(("floats", "capacity"), [(4, 10**6), (1_000, 500_000), (9_000, 100_000)])
+def test_large_observations_get_a_smaller_memory_and_a_resume_keeps_it(floats, capacity):
+    env = Drift(spaces.Box(0, 1, (floats,)), 5)
+    settings = {"steps": 8, "eval_episodes": 0, "hidden": [2], "out": "run", "resume": True}
+    assert train(env, **settings).memory.capacity == capacity
+    assert train(env, **settings | {"steps": 16}).memory.capacity == capacity
+    assert train(env, steps=8, eval_episodes=0, capacity=700_000).memory.capacity == 700_000
