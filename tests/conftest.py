@@ -1,3 +1,5 @@
+import gc
+
 import numpy as np
 import pytest
 import torch
@@ -8,13 +10,14 @@ from relive.training import apex, plots
 from relive.training.studies import sweep, sweep_folder, worker
 
 torch.set_num_threads(1)  # The networks here are tiny, and other work may hold the second core.
+gc.set_threshold(50_000)  # A full collection walks all of torch.
 
 
 @pytest.fixture(autouse=True)
-def in_an_empty_folder(tmp_path, tmp_path_factory, monkeypatch):
+def in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "minari"))
-    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+    monkeypatch.setenv("XDG_STATE_HOME", f"{tmp_path}-state")
     monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
     monkeypatch.setenv("SDL_AUDIODRIVER", "dummy")
 
