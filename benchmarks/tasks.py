@@ -287,7 +287,7 @@ DISCRETE = {
     "Fishery": Task(Fishery),
     "HouseSale": Task(HouseSale),
 }
-HELD_OUT = ("Thermostat", "Fishery", "HouseSale")  # No setting was chosen on these.
+HELD_OUT = ("Thermostat", "Fishery")  # No setting was chosen on these.
 CONTINUOUS = {
     "Pendulum": known("Pendulum-v1", -1_230, -160),
     "MountainCarContinuous": known("MountainCarContinuous-v0", -33, 90),

@@ -125,23 +125,36 @@ def read_rows():
 
 
 def print_table(names):
-    rows = [row for row in read_rows() if row["task"] in names]
-    agents = sorted({row["agent"] for row in rows}, key=lambda agent: (agent != "relive", agent))
-    print("| Task |", " | ".join(f"{a}: marks | seconds to 0.9" for a in agents), "|")
-    print("|---" * (1 + 2 * len(agents)) + "|")
-    marks, times = {agent: [] for agent in agents}, {agent: [] for agent in agents}
-    for task in names:
-        cells = []
-        for agent in agents:
-            own = [row for row in rows if (row["task"], row["agent"]) == (task, agent)]
-            if own:
-                marks[agent].append(statistics.median(float(row["mark"]) for row in own))
-                times[agent].append(statistics.median(float(r["seconds_to_0.9"]) for r in own))
-            cells.append(", ".join(f"{float(row['mark']):.2f}" for row in own))
-            cells.append(f"{times[agent][-1]:.0f}".replace("inf", "never") if own else "")
-        print(f"| {task} |", " | ".join(cells), "|")
-    ends = (f"{statistics.fmean(marks[a]):.2f} | {statistics.median(times[a]):.0f}" for a in agents)
-    print("| Mean mark, median time |", " | ".join(ends).replace("inf", "never"), "|\n")
+    """Print each seed's mark and the median time, and sum up the tasks that every agent has run."""
+    runs = {}
+    for row in read_rows():
+        if row["task"] in names:
+            runs.setdefault(row["agent"], {}).setdefault(row["task"], []).append(row)
+    agents = sorted(runs, key=lambda agent: (agent != "relive", agent))
+
+    def median(agent, task, column):
+        return statistics.median(float(row[column]) for row in runs[agent][task])
+
+    def cell(marks, seconds):
+        shown = ", ".join(f"{float(mark):.2f}" for mark in marks)
+        return f"{shown} ({seconds:.0f} s)".replace("inf s", "never")
+
+    titles = [agent.title() if agent == "relive" else agent.upper() for agent in agents]
+    lines = [["Task", *titles], ["---"] * (1 + len(agents))]
+    for task in (name for name in names if any(name in own for own in runs.values())):
+        cells = [
+            cell([row["mark"] for row in runs[a][task]], median(a, task, "seconds_to_0.9"))
+            if task in runs[a]
+            else "not run"
+            for a in agents
+        ]
+        lines.append([task, *cells])
+    if len(common := [name for name in names if all(name in own for own in runs.values())]) > 1:
+        marks = [statistics.fmean(median(a, task, "mark") for task in common) for a in agents]
+        times = [statistics.median(median(a, t, "seconds_to_0.9") for t in common) for a in agents]
+        cells = [cell([mark], seconds) for mark, seconds in zip(marks, times, strict=True)]
+        lines.append([f"Mean of the {len(common)} that all ran", *cells])
+    print(*(f"| {' | '.join(line)} |" for line in lines), sep="\n", end="\n\n")
 
 
 def main():

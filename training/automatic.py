@@ -23,6 +23,7 @@ USUAL_HORIZON, LONGEST_HORIZON = 100, 1_000  # Steps.
 BYTES_OF_FRAMES, LEAST_CAPACITY = 2 * 10**9, 100_000
 ROWS_LOOKED_AT = 1_000
 STEPS_OF_HORIZON_IN_A_RETURN = 50
+PAYOUT = 20  # Times the size of the other rewards.
 SPARSE = 0.05  # Rewards are sparse if no more than this share differs from the commonest.
 
 
@@ -125,11 +126,21 @@ def after_the_warm_up(config: Config, player: Player, memory: ReplayMemory, long
     horizon = max(USUAL_HORIZON, min(length, LONGEST_HORIZON)) if is_sparse else USUAL_HORIZON
     if is_free:  # Only the discount makes it hurry, and tells a wasted step from a good one.
         horizon = max(USUAL_HORIZON // 2, min(length // 5, LONGEST_HORIZON))
+    if not is_sparse and _ends_in_a_payout(rows):
+        horizon = LONGEST_HORIZON
     most = min(10, 1 + horizon // STEPS_OF_HORIZON_IN_A_RETURN)
     # An n-step return holds later random actions too. That pays only if one step changes little.
     n_step = min(most, max(1, round(0.5 / max(1e-9, _change_in_a_step(rows, player)))))
     is_one_step = config.ensemble or (player.game and not player.game.is_team)
     return choose(config, gamma=round(1 - 1 / horizon, 4), n_step=1 if is_one_step else n_step)
+
+
+def _ends_in_a_payout(rows: Batch) -> bool:
+    """Return whether short episodes end with so much that a discount is a large cost of waiting."""
+    ends = rows.terminated
+    if ends.mean() < SPARSE or ends.all():
+        return False
+    return rows.reward[ends].mean() > PAYOUT * np.abs(rows.reward[~ends]).mean()
 
 
 def until_a_reward(config: Config, memory: ReplayMemory, step: int) -> Config:

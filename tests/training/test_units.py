@@ -207,3 +207,13 @@ def test_large_observations_get_a_smaller_memory_and_a_resume_keeps_it(floats, c
     assert train(env, **settings).memory.capacity == capacity
     assert train(env, **settings | {"steps": 16}).memory.capacity == capacity
     assert train(env, steps=8, eval_episodes=0, capacity=700_000).memory.capacity == 700_000
+
+
+@pytest.mark.parametrize(("price", "gamma"), [(1_000, 0.999), (5, 0.99), (-1_000, 0.99)])
+def test_a_large_payout_at_the_end_is_hardly_discounted(price, gamma):
+    class Sale(Count):
+        def step(self, action):
+            obs, _, _, truncated, info = super().step(action)
+            return obs, price if action else -1, bool(action), truncated, info
+
+    assert train(lambda: Sale(9), steps=1_000, **SMALL).memory.gamma == gamma
