@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from ..memory.atomic import replacing
 from ..memory.nest import Nest, leaves, map_leaves
 from .explorers import best_legal
-from .model_file import normalizers, shareable_setup
+from .model_file import normalized, normalizers, shareable_setup
 from .networks.encoders import example_batch, random_batch
 from .networks.images import Image, Pixels
 
@@ -99,9 +99,7 @@ def write(agent: "DQN", path: str | os.PathLike[str]) -> None:
 
 
 def _require_same(agent: "DQN", example: dict[str, Nest], outputs: list[np.ndarray]) -> None:
-    obs = example["obs"]
-    for mean, deviation in normalizers(agent.env_setup):
-        obs = ((obs - mean) / deviation).astype(np.float32)
+    obs = normalized(example["obs"], agent.env_setup)
     values = agent.values(obs, state=example.get("state"))
     legal = agent.inputs.legal(obs, example.get("mask"), TRIED_ROWS)
     tolerance = (0.05 if agent.config.bfloat16 else 1e-3) * np.abs(values[values > -np.inf]).max()

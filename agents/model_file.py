@@ -205,3 +205,10 @@ def space_from_json(data: dict[str, Any]) -> Space:
         return spaces.Box(low, high, dtype=data["dtype"])
     kind = spaces.Discrete if isinstance(data["discrete"], int) else spaces.MultiDiscrete
     return kind(data["discrete"], start=data["start"], dtype=data["dtype"])
+
+
+def normalized(obs: Any, setup: dict[str, Any]) -> Any:
+    """Return observations as the `NormalizeObservation` wrappers of an `env_setup` showed them."""
+    for mean, deviation in normalizers(setup):
+        obs = ((obs - mean) / deviation).astype("float32")
+    return obs

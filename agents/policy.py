@@ -10,7 +10,7 @@ from ..memory.insertion import first_stack, next_stack
 from ..memory.nest import Nest, leaves, map_leaves
 from .dqn import DQN
 from .explorers import Explorer
-from .model_file import normalizers
+from .model_file import normalized
 from .networks.encoders import leaf_spaces
 
 SEAT = "seat"  # In a game, the part of an observation that says whose it is.
@@ -77,8 +77,7 @@ class Policy:
         except (LookupError, TypeError, ValueError):
             space = self.agent.observation_space
             raise ValueError(f"obs does not have the parts of {space}: {obs!r:.200}") from None
-        for mean, deviation in normalizers(setup):
-            frames = ((frames - mean) / deviation).astype(np.float32)
+        frames = normalized(frames, setup)
         actions = self.agent.actions
         return actions.one_for_env(actions.indices(self.act(frames, mask))[0])
 

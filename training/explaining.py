@@ -109,6 +109,7 @@ def _play(agent: DQN, evaluator: Evaluator, title: str, seed: int, keys: Sequenc
     frames: dict[int, str] = {}
     ended: list[Any] = []
     gap, draws, policy = 1, True, Policy(agent)
+    names = agent.actions.names(column_names(agent.action_space, "action"))
     with evaluator.player(agent, np.random.default_rng(seed), 1, [seed]) as player:
         if not player.is_atari:
             player.env.unwrapped.set_attr("keeps_info", True)
@@ -125,7 +126,7 @@ def _play(agent: DQN, evaluator: Evaluator, title: str, seed: int, keys: Sequenc
             row = {"step": step} | _numbers(player.env.single_observation_space, "obs", player.obs)
             mask = player.mask
             ended = evaluator.step(policy, player)
-            rows.append(row | _outcome(policy, player, mask, keys))
+            rows.append(row | _outcome(policy, player, mask, names, keys))
     following: Any = 0.0 if ended[0].terminated else None
     for row in reversed(rows):
         reward = np.clip(row["reward"], -1, 1) if evaluator.config.clip_rewards else row["reward"]
@@ -147,12 +148,17 @@ def _numbers(space: Any, name: str, batch: Any) -> dict[str, Any]:
     return {f"obs_{key}" if name == "obs" and key in OURS else key: v for key, v in shown.items()}
 
 
-def _outcome(policy: Policy, player: Player, mask: Any, keys: Sequence[str]) -> dict[str, Any]:
+def _outcome(
+    policy: Policy,
+    player: Player,
+    mask: Any,
+    names: dict[tuple[int, ...], str],
+    keys: Sequence[str],
+) -> dict[str, Any]:
     agent, (reward, _, _, info) = policy.agent, player.last_outcome
     values, taken = policy.last_values(mask), agent.actions.indices(player.last_actions)
     row = _numbers(agent.action_space, "action", player.last_actions)
     row |= {"reward": reward[0], "predicted": value_of(values, taken)[0], "earned": None}
-    names = agent.actions.names(column_names(agent.action_space, "action"))
     row |= {f"value of {name}": values[0][place] for place, name in names.items()}
     own = info if player.is_atari else info.get(INFO, {})
     for key in filter(own.__contains__, keys):
@@ -167,16 +173,11 @@ def _as_url(picture: Any) -> str:
 
 
 def _cell(value: Any) -> str:
-    if isinstance(value, float | np.floating):
-        value = float(value)
-        return (
-            "illegal"
-            if value == -np.inf
-            else f"{value:,.0f}"
-            if abs(value) >= 1e4
-            else f"{value:.5g}"
-        )
-    return html.escape(str(value))
+    if not isinstance(value, float | np.floating):
+        return html.escape(str(value))
+    if (number := float(value)) == -np.inf:
+        return "illegal"
+    return f"{number:,.0f}" if abs(number) >= 1e4 else f"{number:.5g}"
 
 
 def _section(story: Story) -> str:

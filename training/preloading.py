@@ -13,7 +13,7 @@ import numpy as np
 from gymnasium import spaces
 
 from ..agents import model_file
-from ..agents.model_file import normalizers
+from ..agents.model_file import normalized
 from ..agents.networks.encoders import leaf_spaces
 from ..configs import Config
 from ..memory import Batch, ReplayMemory, datasets
@@ -70,10 +70,9 @@ def _episodes_in(config: Config, env: Any) -> tuple[Iterable[tuple[int, Iterable
 
     frames = env.single_observation_space if env.is_atari else env.env.single_observation_space
     steps = tables.read(config.preload).steps(frames, env.single_action_space, config.mask_key)
-    for mean, deviation in () if config.env else normalizers(env_setup.of_earlier_run(config)):
-        steps.obs, steps.next_obs = (
-            np.float32((o - mean) / deviation) for o in (steps.obs, steps.next_obs)
-        )
+    if not config.env:
+        setup = env_setup.of_earlier_run(config)
+        steps.obs, steps.next_obs = normalized(steps.obs, setup), normalized(steps.next_obs, setup)
     ends = np.flatnonzero(steps.terminated | steps.truncated) + 1
     if config.frame_stack == 1 and len(ends) > MOST_GROUPS:  # Their flags keep them apart.
         ends = ends[np.linspace(0, len(ends) - 1, MOST_GROUPS).astype(int)]
