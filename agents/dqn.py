@@ -204,9 +204,10 @@ class DQN:
 
     def _cover_returns(self, batch: Transitions) -> None:
         """Let the atoms span what each reward would add up to, if it came at every step."""
-        bounds = batch.reward / np.where(
-            batch.discount < 1, 1 - batch.discount, 1 / UNDISCOUNTED_STEPS
-        )
+        size = np.abs(batch.discount)
+        bounds = batch.reward / np.where(size < 1, 1 - size, 1 / UNDISCOUNTED_STEPS)
+        if (batch.discount < 0).any():  # As in negamax, where each gain is another's loss.
+            bounds = np.append(bounds, -bounds)
         for network in (self.online, self.target):
             network.cover_returns(bounds.min().item(), bounds.max().item())
 

@@ -145,6 +145,34 @@ class Persistent(Explorer):
         self._state = state
 
 
+class RandomOpenings(EpsilonGreedy):
+    """Also begins each episode with up to `longest` random actions, for varied positions."""
+
+    def __init__(self, epsilon: Callable[[int], float], longest: int) -> None:
+        super().__init__(epsilon, uses_noise=True)
+        self._longest = longest
+        self._left = np.zeros(0, np.int64)  # For each env, or -1 until its next episode's is drawn.
+
+    def explore(self, question: Question, step: int, rng: np.random.Generator) -> np.ndarray:
+        """Act at random in the envs that are still in their openings."""
+        is_new = self._left < 0
+        self._left[is_new] = rng.integers(self._longest + 1, size=is_new.sum())
+        is_opening = self._left > 0
+        self._left -= is_opening
+        choices = super().explore(question, step, rng)
+        choices[is_opening] = random_legal(question.shape, question.legal, rng)[is_opening]
+        return choices
+
+    def reset(self, ended: np.ndarray) -> None:
+        self._left = np.where(ended, -1, self._left if len(self._left) else 0)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"left": self._left.copy()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._left = state["left"]
+
+
 def best_legal(values: np.ndarray, legal: np.ndarray | None) -> np.ndarray:
     """Return the number of the legal action with the highest value, along the last axis."""
     return (values if legal is None else np.where(legal, values, -np.inf)).argmax(axis=-1)

@@ -37,12 +37,14 @@ OVERRIDING: list[tuple[str, Callable[[Any], Any], str]] = [
         "convolutions same_padding frame_differences pixel_offset pixel_scale bfloat16",
     ),
     ("impala_width", bool, "convolutions same_padding"),
-    ("explorer", bool, f"random_warmup actor_epsilon epsilon_hold {EPSILON}"),
-    ("ensemble", bool, "loss huber_threshold"),
+    ("explorer", bool, f"random_warmup random_opening actor_epsilon epsilon_hold {EPSILON}"),
+    ("ensemble", bool, "loss huber_threshold random_opening"),
+    ("random_opening", bool, "epsilon_hold"),
     (
         "offline",
         bool,
-        f"explorer epsilon_hold update_every random_warmup {EPSILON} {' '.join(NEVER_ACTING)}",
+        f"explorer epsilon_hold update_every random_warmup random_opening {EPSILON} "
+        + " ".join(NEVER_ACTING),
     ),
     ("init_from", bool, "init"),
     ("actors", bool, EPSILON),

@@ -12,7 +12,8 @@ NAMELESS = "<python>"  # In a config, it starts the name of an object that canno
 AUTOMATIC = (
     "steps", "learning_starts", "epsilon_steps", "epsilon_end", "learning_rate_steps",
     "validate_every", "gamma", "n_step", "target_every", "epsilon_hold", "score", "convolutions",
-    "epsilon_delay", "capacity",
+    "epsilon_delay", "capacity", "same_padding", "muon", "prioritized", "double", "batch_size",
+    "update_every", "learning_rate", "board_head", "random_opening", "hidden",
 )  # fmt: skip
 # What an offline run has in place of the settings that are about acting.
 NEVER_ACTING = {
@@ -89,8 +90,8 @@ class EnvConfig(Settings):
         False, "run each copy in a process of its own, for slow envs", in_protocol=False
     )
     frame_stack: int = setting(1, "observations in a stack", 1, 256)
-    sides: Literal["auto", "team", "opponents"] = setting(
-        "auto", "how the players of a game stand to each other; auto asks random play"
+    sides: Literal["auto", "team", "opponents", "negamax"] = setting(
+        "auto", "how a game's players stand to each other"
     )
     max_episode_steps: int = setting(0, "truncate episodes at this length; 0 keeps the env's own")
     clip_rewards: bool = setting(False, "learn from rewards clipped to -1..1; scores stay raw")
@@ -125,7 +126,7 @@ class MemoryConfig(Settings):
     beta_steps: int = setting(0, "the step at which beta reaches 1; 0 keeps it fixed")
     skip_newest: int = setting(0, "never sample this many newest rows, whose windows are short")
     preload: str = setting(
-        "", "a saved memory, a run's folder or a Minari dataset to start with", names="file"
+        "", "a saved memory, run, table or Minari dataset to start with", names="file"
     )
     offline: bool = setting(False, "learn from preload alone; steps then counts updates")
     demonstration_share: float = setting(
@@ -161,6 +162,7 @@ class ScheduleConfig(Settings):
     epsilon_hold: int = setting(
         1, "every other env holds a random action for up to this many steps", 1, 10_000
     )
+    random_opening: int = setting(0, "begin each episode with up to this many random actions")
     learning_rate_end: float = setting(0.0, "the learning rate at the end of its linear schedule")
     learning_rate_steps: int = setting(0, "the step at which it gets there; 0 keeps it fixed")
     reset_every: int = setting(0, "steps between resets of the network; 0 is never")
@@ -199,14 +201,16 @@ class AgentConfig(Settings):
     value_max: float = setting(LARGEST, "categorical: the highest atom, likewise", -1e30, 1e30)
     noisy: bool = setting(False, "explore with factorised noise in the dense layers")
     noise_sigma: float = setting(0.5, "the first scale of that noise", 0, 100)
-    noise_truncated: bool = setting(False, "draw that noise from a normal cut off at 2")
-    noise_bias_by_outputs: bool = setting(False, "scale a bias's noise by outputs, not by inputs")
+    noise_truncated: bool = setting(False, "noisy: draw from a normal cut off at 2")
+    noise_bias_by_outputs: bool = setting(
+        False, "noisy: scale a bias's noise by outputs, not inputs"
+    )
     noise_shared: bool = setting(False, "double: choose the next action with the learning noise")
     recurrent: bool = setting(False, "keep a state from step to step, in a GRU (R2D2)")
     recurrent_units: int = setting(128, "the size of that state", 1, 4096)
     munchausen: float = setting(0.0, "weight of the Munchausen bonus, such as 0.9", 0, 1)
     temperature: float = setting(0.03, "of the softmax policy in Munchausen targets", 1e-6)
-    online_bonus: bool = setting(False, "take that bonus from the online network, as BTR does")
+    online_bonus: bool = setting(False, "munchausen: use the online network, as BTR does")
     layer_norm: bool = setting(False, "normalise each hidden dense layer")
     target_tau: float = setting(1.0, "how far a target update moves; 1 is a hard copy", TINY, 1)
     loss: Literal["huber", "squared", "clipped"] = setting(
@@ -229,12 +233,13 @@ class AgentConfig(Settings):
     convolutions: tuple[tuple[int, int, int], ...] = setting(
         (), "[channels, kernel, stride] of each; by default they follow the image's size", 1, 4096
     )
+    board_head: bool = setting(False, "value each square or column of a board by the same layers")
     impala_width: int = setting(0, "use IMPALA's encoder instead, this many times as wide", 0, 16)
     impala_pool: int = setting(0, "pool its output to a square with this side; 0 does not", 0, 64)
     spectral_norm: bool = setting(False, "normalise the convolutions of its residual blocks")
     same_padding: bool = setting(False, "pad convolutions as Dopamine does")
     pixel_offset: float = setting(0.0, "subtracted from pixels of 0..255", 0, 255)
-    pixel_scale: float = setting(255.0, "which are then divided by this", TINY)
+    pixel_scale: float = setting(255.0, "pixels are then divided by this", TINY)
     frame_differences: int = setting(
         0, "see a stack of pictures as its newest frame and its changes, times this", 0, 64
     )
@@ -281,7 +286,7 @@ class EvalConfig(Settings):
         "last", "the last agent's, that of the best in validation, or the training return"
     )
     score_episodes: int = setting(100, "a training score is the mean of this many last episodes", 1)
-    score_steps: int = setting(0, "or, if above 0, of the episodes in this many last steps")
+    score_steps: int = setting(0, "replaces score_episodes with this many last steps")
     eval_episodes: int = incidental(100, "fresh episodes in the final evaluation")
     eval_epsilon: float = setting(0.0, "chance of a random action in evaluation", 0, 1)
     eval_noise: bool = setting(False, "leave noisy layers on in evaluation")
@@ -305,7 +310,7 @@ class EvalConfig(Settings):
         -LARGEST, "put validations off while the last 10 training episodes average less", -LARGEST
     )
     validation_episodes: int = setting(10, "episodes in a validation", 1)
-    validation_steps: int = setting(0, "or, if above 0, start episodes for this many steps")
+    validation_steps: int = setting(0, "replaces validation_episodes with this many steps")
     stop_early: bool = setting(
         False, "end the run once a validation reaches stop_return", may_change=True
     )

@@ -18,7 +18,8 @@ from .envs.player import Player
 STEPS_FOR_A_PART = 200_000
 MOST_STEPS = 800_000
 STEPS_FOR_A_GAME = 3_500  # Times the square of its length.
-MOST_STEPS_FOR_A_GAME = 1_200_000
+STEPS_FOR_A_BOARD = 17_000_000  # Over the number of its squares, since each costs time.
+BOARD_CNN = ((32, 3, 1),) * 3
 USUAL_HORIZON, LONGEST_HORIZON = 100, 1_000  # Steps.
 BYTES_OF_FRAMES, LEAST_CAPACITY = 2 * 10**9, 100_000
 ROWS_LOOKED_AT = 1_000
@@ -73,22 +74,50 @@ def _for_a_game(config: Config, game: Any) -> Config:
     for key in ("recurrent", "hindsight", "preload", "actors", "overlap"):
         if getattr(config, key):
             raise ConfigError(f"{key} does not work in a game for several players. Leave it out.")
-    config = dataclasses.replace(config, sides="team" if game.is_team else "opponents")
+    config = dataclasses.replace(config, sides=game.sides)
     if game.is_team:
         return choose(config, steps=min(MOST_STEPS, STEPS_FOR_A_PART * len(game.players)))
-    steps = min(MOST_STEPS_FOR_A_GAME, round(STEPS_FOR_A_GAME * game.typical_length**2, -4))
-    boards = [leaf.shape for leaf in leaves(leaf_spaces(game.observation_space))]
-    has_board = any(map(image_axes, boards)) and not has_picture(game.observation_space)
+    steps = min(MOST_STEPS, STEPS_FOR_A_GAME * game.typical_length**2)
+    if squares := _squares_in(game.observation_space):
+        config = _for_a_board(config, game.plays_on_its_board)
+        steps = min(steps, STEPS_FOR_A_BOARD / squares)
     # Many random moves keep every opening in the memory. Random play is soon beaten every time,
     # so it cannot pick the best agent.
     return choose(
         config,
-        steps=max(STEPS_FOR_A_PART, int(steps)),
-        epsilon_end=0.2,
+        steps=max(STEPS_FOR_A_PART, int(round(steps, -4))),
+        epsilon_end=0.15,
+        random_opening=round(game.typical_length) if game.sides == "negamax" else 0,
         epsilon_hold=1,
         score="best" if config.stop_early else "last",
-        convolutions=((64, 4, 1),) if has_board else (),
     )
+
+
+def _for_a_board(config: Config, has_places: bool) -> Config:
+    """Choose a network that learns a pattern once for the whole board, unless the user has one."""
+    is_free = "convolutions" in config.automatic and not (config.network or config.impala_width)
+    if not (is_free or config.convolutions == BOARD_CNN):
+        return config
+    config = choose(config, convolutions=BOARD_CNN, same_padding=True, muon=True)
+    if has_places and config.same_padding and config.distribution != "implicit":
+        config = choose(config, board_head=True, hidden=(64,))
+    # Priorities dwell on the rare moves that decide a game, and new games teach more than further
+    # updates do.
+    return choose(
+        config,
+        prioritized=True,
+        double=False,
+        batch_size=256,
+        update_every=64,
+        target_every=2_000,
+        learning_rate=2e-3,
+    )
+
+
+def _squares_in(space: spaces.Space) -> int:
+    """Return the squares of the observation's boards, which are grids too small for a picture."""
+    shapes = [] if has_picture(space) else [leaf.shape for leaf in leaves(leaf_spaces(space))]
+    return sum(shape[axes[0]] * shape[axes[1]] for shape in shapes if (axes := image_axes(shape)))
 
 
 def _has_joint_masks(config: Config, player: Player) -> bool:

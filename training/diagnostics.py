@@ -16,6 +16,7 @@ from ..memory import Batch, ReplayMemory, checks
 from . import schedules
 from .files import ACTION_SHARE, as_metric
 from .run import Run
+from .sampling import for_the_mover
 
 MOST_ACTIONS_LOGGED = 18  # As many as an Atari game has.
 NEGLIGIBLE = 0.01  # Rewards that are discounted to less than this are left out of a return.
@@ -68,7 +69,7 @@ def _recent(run: Run, n_step: int) -> Batch:
     span = len(run.memory) if config.offline else min(newest, len(run.memory))
     # Even spacing could fall in step with the episodes, and see only one kind of state.
     picked = np.random.default_rng(0).choice(span, min(span, config.held_out_states), replace=False)
-    return run.memory.windows(len(run.memory) - 1 - picked, n_step)
+    return for_the_mover(run.memory.windows(len(run.memory) - 1 - picked, n_step), config)
 
 
 def _returns_that_followed(run: Run) -> dict[str, float]:

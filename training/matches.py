@@ -108,7 +108,7 @@ def play_in_the_terminal(turns: Any, agent: DQN, seat: int) -> None:
         print(f"{player} plays {(move := agent.act(obs))}.")
         return move
 
-    turns.opponent, turns.is_team = answer, False
+    turns.opponent, turns.sides = answer, "opponents"
     print(f"You are {turns.players[seat]}.")
     seed = int(np.random.default_rng().integers(2**24)) * len(turns.players) + seat
     obs, total, is_over = turns.reset(seed=seed)[0], 0.0, False
@@ -118,7 +118,7 @@ def play_in_the_terminal(turns: Any, agent: DQN, seat: int) -> None:
         numbers = np.arange(agent.actions.count) if legal is None else np.flatnonzero(legal)
         obs, reward, terminated, truncated, _ = turns.step(_ask(agent.actions.for_env(numbers)))
         total, is_over = total + reward, terminated or truncated
-    print(_board(turns, turns.last_view()))
+    print(_board(turns, turns.view(turns.players[seat])))
     verdict = "You win" if total > 0 else "You lose" if total < 0 else "It is a draw"
     print(f"{verdict}. Your return is {total:g}.")
 

@@ -62,7 +62,7 @@ def load_agent(source: Path, device: str, trusts: bool, also: Sequence[str] = ()
 NETWORK = """scaling action_bins max_joint_actions ensemble dueling distribution atoms value_min
     value_max noisy recurrent recurrent_units layer_norm hidden convolutions impala_width
     impala_pool spectral_norm same_padding pixel_offset pixel_scale frame_differences
-    shared_bias""".split()  # noqa: SIM905
+    shared_bias board_head""".split()  # noqa: SIM905
 
 
 def network_settings(source: str) -> dict[str, Any]:

@@ -13,7 +13,7 @@ import torch
 
 from ..agents import DQN, Explorer, Rule, model_file
 from ..agents.dqn import Encoder
-from ..agents.explorers import EpsilonGreedy, Persistent
+from ..agents.explorers import EpsilonGreedy, Persistent, RandomOpenings
 from ..configs import Config, ConfigError
 from ..configs.privacy import NAMELESS
 from ..configs.relevance import CONVOLUTIONS
@@ -232,6 +232,8 @@ def new_explorer(config: Config, objects: UserObjects, actor: int | None = None)
     epsilon = partial(schedules.epsilon, config)
     if actor is not None:
         epsilon = partial(schedules.actor_epsilon, config, actor)
+    if config.random_opening and not config.ensemble:
+        return RandomOpenings(epsilon, config.random_opening)
     if config.epsilon_hold > 1 or config.ensemble:
         return Persistent(epsilon, config.epsilon_hold, config.ensemble)
     return EpsilonGreedy(epsilon, uses_noise=True)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..agents.networks.encoders import leaf_spaces
 from ..agents.networks.images import SMALLEST_PICTURE, holds_pixels, image_axes
+from ..agents.policy import SEAT
 from ..configs import Config
 from ..memory import Batch, Hindsight, ReplayMemory, Sequences
 from ..memory.compiled import long_kernel
@@ -83,7 +84,7 @@ class Sampler:
             batch = self._views[0].sample(updates * config.batch_size, **options)
         for transform in self.transforms:
             batch = transform(batch)
-        return batch
+        return for_the_mover(batch, config)
 
     def _with_demonstrations(self, updates: int, options: dict[str, Any]) -> Batch:
         """Give each update's part of the rows its own share of demonstrations."""
@@ -121,6 +122,18 @@ class Sampler:
         pairs = [*zip(self._views, state["hindsight"], strict=True)] if self._goals else []
         for piece, own in (*pairs, *zip(self.transforms, state["transforms"], strict=True)):
             piece.load_state_dict(own)
+
+
+def for_the_mover(batch: Batch, config: Config) -> Batch:
+    """Give a batch the signs of negamax, in a game that is learned that way.
+
+    There the memory holds one stream of both players' moves, with the first seat's rewards. What a
+    position is worth to one player it costs the other, so the discount turns negative between them.
+    """
+    if config.sides == "negamax":
+        sign, next_sign = (np.float32(1 - 2 * obs[SEAT]) for obs in (batch.obs, batch.next_obs))
+        batch.reward, batch.discount = sign * batch.reward, sign * next_sign * batch.discount
+    return batch
 
 
 def _swapped(keys: np.ndarray) -> np.ndarray:

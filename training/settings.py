@@ -72,13 +72,15 @@ def _fitted(values: dict[str, Any], source: Any, given: dict[str, Any]) -> dict[
     own = _from_own_files(source) | given
     pinned = given if "automatic" in given else own
     values = dict(values)
-    values["automatic"] = [key for key in values.get("automatic", ()) if key not in pinned]
     if values.get("init_from"):
         from .models import network_settings  # It needs torch, as `size_of` does.
 
-        values |= {k: v for k, v in network_settings(values["init_from"]).items() if k not in own}
+        network = network_settings(values["init_from"])
+        values |= {key: value for key, value in network.items() if key not in own}
+        pinned = pinned | network
         if values.get("recurrent") and "batch_size" not in own:  # Its batch counts sequences.
             values |= {key: read("recurrent")[key] for key in SEQUENCE_SETTINGS if key not in own}
+    values["automatic"] = [key for key in values.get("automatic", ()) if key not in pinned]
     if own.get("learning_rate_steps") == 0 and "learning_rate_end" not in own:
         values["learning_rate_end"] = 0.0
     if values.get("preload") and "capacity" not in own:
@@ -222,7 +224,7 @@ def kept_by(saved: Config, source: Any, typed: Collection[str]) -> set[str]:
     has_earlier_values = all(getattr(saved, key) == earlier[key] for key in changed)
     # A preset's overlap is also dropped for a user's network, so a run always keeps its own.
     # A complete file, such as a sweep's plan, has stand-ins for what the run has since worked out.
-    chosen = {"automatic", "max_joint_actions", *saved.automatic} - set(typed)
+    chosen = {"automatic", "max_joint_actions", "sides", *saved.automatic} - set(typed)
     if saved.init_from:  # Its network came from that model.
         chosen |= {"frame_stack", *(field.name for field in dataclasses.fields(AgentConfig))} - own
     return {"overlap", *chosen, *(changed if has_earlier_values else ())}

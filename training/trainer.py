@@ -204,14 +204,16 @@ def _memory_and_loop(
     stack: ExitStack,
     stops: StopRequests,
 ) -> tuple[ReplayMemory, Loop]:
-    """Build both, and do so again if the env's observations call for a smaller memory."""
+    """Build both, and do so again if the env calls for another memory."""
     with ExitStack() as built:
         memory = pieces.open_memory(config, saved, resume, built)
         loop = new_loop(config, objects, memory, built, stops, is_new=not saved)
         fitting = automatic.for_the_observations(config, loop.agent.observation_space)
-        if saved or fitting.capacity == config.capacity:
+        fitting = automatic.choose(fitting, prioritized=loop.config.prioritized)
+        if saved or fitting == config:
             stack.enter_context(built.pop_all())
             return memory, loop
+    fitting = dataclasses.replace(fitting, sides=loop.config.sides)
     return _memory_and_loop(fitting, objects, saved, resume, stack, stops)
 
 

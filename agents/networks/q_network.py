@@ -16,6 +16,7 @@ from ...configs.values import LARGEST
 from ...memory import checks
 from ...memory.nest import Nest
 from ..actions import Actions
+from .boards import Places
 from .encoders import Custom, example_batch, make_encoder, scaled_parts
 from .heads import Head, PartsHead
 from .images import Impala, estimate_spectral_norms
@@ -37,7 +38,7 @@ class QNetwork(nn.Module):
         self, space: Space, actions: Actions, config: AgentConfig, encoder: nn.Module | None = None
     ) -> None:
         super().__init__()
-        self.encoder = make_encoder(space, config) if encoder is None else Custom(encoder, space)
+        self.encoder = _encoder(space, actions, config, encoder)
         if config.impala_width and not any(isinstance(m, Impala) for m in self.encoder.modules()):
             raise ValueError(f"impala_width needs an image and no network of your own, not {space}")
         self._config = config
@@ -54,7 +55,8 @@ class QNetwork(nn.Module):
         self.core = Core(widths[split], config.recurrent_units) if config.recurrent else None
         top = (config.recurrent_units if config.recurrent else widths[split], *widths[split + 1 :])
         self.embedding = QuantileEmbedding(top[0]) if is_implicit else None
-        self.advantage = _layers(top, config, self.head.size)
+        outputs = self.head.atoms if config.board_head else self.head.size
+        self.advantage = _layers(top, config, outputs)
         self.value = _layers(top, config, self.head.atoms) if config.dueling else None
         is_categorical = config.distribution == "categorical"
         if is_categorical and actions.has_parts:
@@ -125,6 +127,8 @@ class QNetwork(nn.Module):
 
     def _streams(self, x: Tensor, draws: Noise) -> Tensor:
         advantage = _through(self.advantage, x, draws)
+        if self._config.board_head:  # Each action has had features of its own.
+            advantage, x = advantage.flatten(1), x.mean(dim=1)
         value = _through(self.value, x, draws) if self.value else None
         outputs = self.head.outputs(advantage, value)
         return self.scaling(outputs) if self.scaling else outputs
@@ -180,6 +184,19 @@ class QNetwork(nn.Module):
         return np.copysign(np.sqrt(abs(normal)), normal)
 
 
+def _encoder(
+    space: Space, actions: Actions, config: AgentConfig, users: nn.Module | None
+) -> nn.Module:
+    if not config.board_head:
+        return make_encoder(space, config) if users is None else Custom(users, space)
+    if users or actions.has_parts or config.recurrent or config.distribution == "implicit":
+        raise ValueError(
+            "board_head does not work with your own network, a head for each part, recurrence or "
+            "implicit quantiles. Turn it off."
+        )
+    return Places(space, actions.count, config)
+
+
 @contextmanager
 def _training(module: nn.Module) -> Iterator[None]:
     module.train()
@@ -227,7 +244,7 @@ def _atoms(config: AgentConfig, low: float = -1.0, high: float = 1.0) -> Tensor:
 
 @torch.no_grad()
 def _feature_count(encoder: nn.Module, space: Space) -> int:
-    return encoder.eval()(example_batch(space)).shape[1]
+    return encoder.eval()(example_batch(space)).shape[-1]
 
 
 def _xavier(modules: Iterable[nn.Module]) -> None:

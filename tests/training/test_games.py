@@ -1,7 +1,9 @@
 """Games for several players."""
 
+import functools
 import io
 import itertools
+from pathlib import Path
 
 import numpy as np
 import onnxruntime
@@ -9,11 +11,12 @@ import pytest
 from gymnasium import spaces
 from helpers import QUICK, assert_same_run, in_legs, metrics, relive
 from pettingzoo import AECEnv, ParallelEnv
-from pettingzoo.classic import tictactoe_v3
+from pettingzoo.classic import connect_four_v3, tictactoe_v3
 
 from relive.agents import Policy
 from relive.memory import ReplayMemory
-from relive.training import train
+from relive.training import Callback, train
+from relive.training.envs.games import Turns
 from relive.training.errors import RunError
 from relive.wrappers import capture
 
@@ -139,7 +142,126 @@ def test_a_team_that_is_rarely_paid_is_still_a_team(capsys):
     assert not train(Rare, **QUICK).summary["opponents"]
     assert train(Rare, **QUICK, sides="opponents").summary["opponents"]
     said = relive(capsys, "check", "pettingzoo.classic.tictactoe_v3:env")[1]
-    assert "opponents" in said and "No faults" in said
+    assert "negamax" in said and "No faults" in said
+
+
+class Nim(Chaos):
+    """Take one stone or two, and win with the last. Whoever leaves four moves again."""
+
+    possible_agents = ("a", "b")
+
+    def observation_space(self, agent):
+        return spaces.Discrete(16)
+
+    def action_space(self, agent):
+        return spaces.Discrete(2)
+
+    def reset(self, seed=None, options=None):
+        super().reset(seed % 1000)
+        self.stones, self.agent_selection = self.rng.integers(5, 8), "a"
+
+    def observe(self, agent):
+        return self.stones
+
+    def step(self, action):
+        mover = self.agent_selection
+        if self.terminations[mover]:
+            return self._was_dead_step(action)
+        self.stones = max(0, self.stones - 1 - action)
+        self.rewards = {a: (not self.stones) * (1 if a == mover else -1) for a in self.agents}
+        self._accumulate_rewards()
+        self.terminations = dict.fromkeys(self.agents, not self.stones)
+        self.agent_selection = mover if self.stones == 4 else "ba"["ab".index(mover)]
+
+
+@functools.cache
+def minimax(stones, action):
+    left = stones - 1 - action
+    return (
+        1 if left <= 0 else 0.8 * (1 if left == 4 else -1) * max(minimax(left, a) for a in (0, 1))
+    )
+
+
+@pytest.mark.parametrize("head", [{}, {"distribution": "categorical", "scaling": False}])
+def test_negamax_learns_the_minimax_values_from_random_play(head):
+    settings = {"steps": 2_000, "gamma": 0.8, "epsilon_end": 1, "learning_rate": 0.01}
+    settings |= {"n_step": 1, "batch_size": 32, "learning_rate_steps": 2_000, "score": "last"}
+    result = train(Nim, **QUICK | settings | head)
+    for stones, seat in itertools.product(range(1, 6), (0, 1)):
+        values = result.agent.values({"observation": stones, "seat": seat})
+        assert values == pytest.approx([minimax(stones, a) for a in (0, 1)], abs=0.1)
+    assert [line["td_error"] for line in metrics(result.folder) if "td_error" in line][-1] < 0.1
+
+
+def test_a_negamax_window_is_worth_what_it_is_to_its_first_mover():
+    class Drawing(Callback):
+        def on_end(self, run):
+            self.batch = run.loop.sampler.sample(8, 0)
+
+    train(Nim, **QUICK | {"n_step": 2, "gamma": 0.5}, callbacks=[drawing := Drawing()])
+    rows = drawing.batch
+    columns = rows.obs["observation"], rows.action, rows.reward, rows.discount
+    found = {(s, a): set() for s, a in zip(*columns[:2], strict=True)}
+    for stones, action, *outcome in zip(*columns, strict=True):
+        found[stones, action].add(tuple(outcome))
+    assert found[2, 1] == {(1, 0)} and found[2, 0] == {(-0.5, 0)}
+    assert found[4, 0] <= {(0, 0.25), (0, -0.5)}  # The second is cut by the newest step.
+    assert (0, -0.25) in found[5, 0] and (0, 0.25) not in found[5, 0]  # It moves twice.
+
+
+class SecretCoin(Nim):
+    def observe(self, agent):
+        coins = self.clock // 1000 % 2, self.clock // 2000 % 2
+        return self.stones + 8 * coins[agent == "b"]
+
+
+class MineAndYours(Nim):
+    def observation_space(self, agent):
+        return spaces.MultiDiscrete([16, 3])
+
+    def observe(self, agent):
+        return np.array([self.stones, 0 if self.stones > 4 else 1 + (agent == "b")])
+
+
+class Pennies(Meet):
+    """Both see the same, but neither sees the other's move."""
+
+    def step(self, actions):
+        shown, _, *rest = super().step(actions)
+        gain = 1.0 if actions["left"] == actions["right"] else -1.0
+        return shown, {"left": gain, "right": -gain}, *rest
+
+
+@pytest.mark.parametrize(
+    ("game", "sides"),
+    [
+        *((game, "negamax") for game in (Nim, MineAndYours, connect_four_v3.env)),
+        *((game, "opponents") for game in (SecretCoin, Pennies)),
+        (Meet, "team"),
+    ],
+)
+def test_negamax_is_only_for_games_that_hide_nothing(game, sides):
+    assert Turns(game(), "action_mask").sides == sides
+
+
+def test_a_board_gets_convolutions_and_priorities_unless_the_user_chooses():
+    settings = {"steps": 40, "num_envs": 1, "eval_envs": 1, "eval_episodes": 0}
+    result = train(connect_four_v3.env, **settings, memory_directory="frames")
+    assert result.memory.prioritized and len(result.memory) == 40
+    assert [w.shape[2:] for w in result.agent.online.parameters() if w.ndim == 4] == [(3, 3)] * 3
+    own = train(connect_four_v3.env, **settings, convolutions=[[8, 4, 1]])
+    assert not (own.memory.prioritized or own.agent.config.same_padding)
+    for earlier in (result, own):
+        tuned = train(connect_four_v3.env, **settings, init_from=str(earlier.folder))
+        assert tuned.agent.config.convolutions == earlier.agent.config.convolutions
+        assert tuned.memory.prioritized == earlier.memory.prioritized
+
+
+def test_a_repeated_or_swept_game_resumes_from_its_complete_file():
+    first = train(Nim, **QUICK, out="first")
+    plan = (first.folder / "config.toml").read_text().replace('"negamax"', '"auto"')
+    Path("plan.toml").write_text(plan)
+    assert train(Nim, "plan.toml", out="first", steps=500, resume=True).summary["steps"] == 500
 
 
 def first_free(obs, info):
@@ -169,8 +291,9 @@ def test_self_play_is_scored_against_others_in_each_seat_and_can_be_played(capsy
     assert "Your return is" in said and marks.count("O") == said.count("player_1 plays")
 
 
-def test_a_game_resumes_bit_for_bit_with_priorities_and_windows():
-    settings = QUICK | {"prioritized": True, "n_step": 3}
+@pytest.mark.parametrize("sides", [{"sides": "opponents"}, {}])
+def test_a_game_resumes_bit_for_bit_with_priorities_and_windows(sides):
+    settings = QUICK | {"prioritized": True, "n_step": 3} | sides
     legs = in_legs(tictactoe_v3.env, settings, [106, 250, 400])
     whole = train(tictactoe_v3.env(), **settings)
     assert_same_run(legs.folder, whole.folder)
@@ -186,3 +309,5 @@ def test_what_cannot_work_is_refused_with_the_reason():
         train(Unequal)
     with pytest.raises(ValueError, match="recurrent does not work in a game"):
         train(Meet, recurrent=True)
+    with pytest.raises(RunError, match="negamax needs two players"):
+        train(Chaos, sides="negamax")

@@ -155,7 +155,7 @@ def _check_pipeline(factory: EnvFactory) -> None:
         if player.mask is not None:
             print("Action masks: found, and obeyed")
         if player.game:  # Its rows follow each player's turns, and not the moves.
-            print(f"Players:      {'a team' if player.game.is_team else 'opponents'}")
+            print(f"Sides:        {player.game.sides}")
             return
         if wrong := player.differences(memory, config):
             raise AssertionError(

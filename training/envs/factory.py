@@ -248,7 +248,7 @@ def _are_separate(factory: EnvFactory, envs: list[Adapter]) -> bool:
 
 def capture_copies(copies: VectorEnv, config: Config, memory: ReplayMemory, seeds: Any) -> Any:
     """Wrap the copies, so that their steps and any action masks are remembered."""
-    if game_in(copies):
+    if (game := game_in(copies)) and game.sides != "negamax":
         from .games import PlayersCapture
 
         return PlayersCapture(copies, memory, config.clip_rewards)

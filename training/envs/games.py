@@ -17,11 +17,10 @@ from ...memory.nest import Nest
 from ...wrappers import capture
 from ...wrappers.atari_pipeline import for_learning
 from ..errors import EnvError
+from .probing import plays_on_its_board, random_games, sides_of
 
 STATE = ("agents", "agent_selection", "rewards", "terminations", "truncations", "infos")
-PROBE_GAMES = 12
-LONGEST_PROBE = 1_000  # Moves of one game.
-MOVES_TO_FIND_A_REWARD = 5_000
+ATTEMPTS = 12  # To start a game in which the agent gets a move.
 # Takes a player's observation and its name, and gives its move.
 Opponent = Callable[[Nest, str], Any]
 
@@ -77,8 +76,9 @@ class Turns(gym.Env):
     """Shows a game to whoever is to move, and pays a team's mean reward or else one seat's.
 
     Attributes:
-        is_team: Whether the players gain and lose together, as random play shows.
+        sides: How the players stand to each other, as given or as random play shows.
         typical_length: The mean number of moves in random play.
+        plays_on_its_board: Whether each action is a square or a column of the board.
         opponent: If it is set, it plays every seat but the one that the episode's seed picks.
     """
 
@@ -97,23 +97,20 @@ class Turns(gym.Env):
         self._actions = Actions(self.action_space)
         self._inputs = Inputs(self.observation_space, self._actions, mask_key)
         self._seat = self.players[0]
-        self._earned = dict.fromkeys(self.players, 0.0)
-        self.is_team = True
-        returns, lengths = map(list, zip(*map(self._random_game, range(PROBE_GAMES)), strict=True))
-        self.typical_length = float(np.mean(lengths))
-        moves, has_paid = sum(lengths), bool(np.any(returns))
-        while sides == "auto" and not has_paid and moves < MOVES_TO_FIND_A_REWARD:
-            earned, length = self._random_game(len(returns))
-            returns.append(earned)
-            moves, has_paid = moves + length, any(earned)
-        self.is_team = not _are_opposed(np.array(returns)) if sides == "auto" else sides == "team"
+        self.mask_key = mask_key
+        self.sides = sides
+        games = random_games(self, until_paid=sides == "auto")
+        self.typical_length = float(np.mean([game.moves for game in games]))
+        self.plays_on_its_board = plays_on_its_board(self)
+        if sides == "auto":
+            self.sides = sides_of(self, games)
+        if self.sides == "negamax" and len(self.players) != 2:
+            raise EnvError(f'negamax needs two players, not {self.players}. Set sides="opponents".')
 
-    def _random_game(self, seed: int) -> tuple[list[float], int]:
-        obs, moves, is_over = self.reset(seed=seed)[0], 0, False
-        while not is_over and moves < LONGEST_PROBE:
-            obs, _, terminated, truncated, _ = self.step(self.random_move(obs))
-            moves, is_over = moves + 1, terminated or truncated
-        return list(self._earned.values()), moves
+    @property
+    def is_team(self) -> bool:
+        """Whether the players gain and lose together."""
+        return self.sides == "team"
 
     def random_move(self, obs: Nest, player: str = "") -> Any:
         """Return a random legal move."""
@@ -130,21 +127,21 @@ class Turns(gym.Env):
         super().reset(seed=seed)
         if self.opponent:
             self._seat = self.players[(seed or 0) % len(self.players)]
-        for attempt in range(PROBE_GAMES):
+        for attempt in range(ATTEMPTS):
             self.game.reset(seed=int(self.np_random.integers(2**31)) if attempt else seed)
-            self._earned = dict.fromkeys(self.players, 0.0)
+            self.earned = dict.fromkeys(self.players, 0.0)
             self._paid = 0.0
             self.moves = 0
             self._obs = self._table.observe(self._table.agent_selection)
             if not any(self._go_on()):
                 return self._obs, {}
-        raise EnvError(f"{PROBE_GAMES} games in a row ended before {self._seat} could move")
+        raise EnvError(f"{ATTEMPTS} games in a row ended before {self._seat} could move")
 
     def step(self, action: Any) -> tuple[Nest, float, bool, bool, dict[str, Any]]:
         """Make a move, and go on to the agent's next."""
         self._move(action)
         terminated, truncated = self._go_on()
-        earned = self._earned.values() if self.is_team else [self._earned[self._seat]]
+        earned = self.earned.values() if self.is_team else [self.earned[self._seat]]
         reward = sum(earned) / len(earned) - self._paid
         self._paid += reward
         return self._obs, reward, terminated, truncated, {}
@@ -153,7 +150,7 @@ class Turns(gym.Env):
         self.game.step(action)
         self.moves += 1
         for player, reward in self._table.rewards.items():
-            self._earned[player] += float(reward)
+            self.earned[player] += float(reward)
 
     def _go_on(self) -> tuple[bool, bool]:
         """Let ended players leave and opponents move. Returns whether the game is over, and how."""
@@ -162,6 +159,8 @@ class Turns(gym.Env):
             player = game.agent_selection
             if game.terminations[player] or game.truncations[player]:
                 was_truncated = not game.terminations[player]
+                if len(game.agents) == len(self.players):  # A cut game is valued from here.
+                    self._obs = game.observe(player)
                 self.game.step(None)
             elif self.opponent and player != self._seat:
                 self._move(self.opponent(game.observe(player), player))
@@ -170,9 +169,9 @@ class Turns(gym.Env):
                 return False, False
         return not was_truncated, was_truncated
 
-    def last_view(self) -> Nest:
-        """Return what the agent's seat sees, also after the game's end."""
-        return self._table.observe(self._seat)
+    def view(self, player: str) -> Nest:
+        """Return what a player sees, also after the game's end."""
+        return self._table.observe(player)
 
     def render(self) -> Any:
         """Return the game's own picture."""
@@ -181,16 +180,6 @@ class Turns(gym.Env):
     def close(self) -> None:
         """Close the game."""
         self.game.close()
-
-
-def _are_opposed(returns: np.ndarray) -> bool:
-    """Return whether what one player gains the others lose, given a row of returns for each game.
-
-    Random play among opponents soon has a winner. If it never finds a reward, they are a team.
-    """
-    deviations = returns - returns.mean(axis=0)
-    is_zero_sum = returns.any() and np.allclose(returns.sum(axis=1), 0)
-    return bool(is_zero_sum or (deviations.sum(axis=1) ** 2).sum() < 0.5 * (deviations**2).sum())
 
 
 class PlayersCapture(gym.vector.VectorWrapper):
