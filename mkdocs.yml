@@ -23,6 +23,7 @@ markdown_extensions:
   - pymdownx.highlight
   - pymdownx.superfences
   - tables
+  - footnotes
   - toc: { permalink: true }
 
 plugins:
@@ -53,6 +54,7 @@ nav:
       - own-env.md
       - configuration.md
       - runs.md
+      - trained-agents.md
       - memory.md
       - extending.md
       - hidden-state.md

@@ -35,7 +35,8 @@ def row(name: str) -> str:
     meaning = field.metadata["help"]
     if get_origin(field.type) is Literal:
         meaning += ": " + ", ".join(f"`{choice}`" for choice in get_args(field.type))
-    return f"| `{name}`{mark} | `{listing.defaults_of(name)}` | {meaning} |\n"
+    default = "[Several](untuned.md)" if name == "automatic" else f"`{listing.defaults_of(name)}`"
+    return f"| `{name}`{mark} | {default} | {meaning} |\n"
 
 
 def page() -> str:

@@ -77,9 +77,9 @@ def _for_a_game(config: Config, game: Any) -> Config:
     config = dataclasses.replace(config, sides=game.sides)
     if game.is_team:
         return choose(config, steps=min(MOST_STEPS, STEPS_FOR_A_PART * len(game.players)))
-    steps = min(MOST_STEPS, STEPS_FOR_A_GAME * game.typical_length**2)
+    steps = min(MOST_STEPS, STEPS_FOR_A_GAME * game.kind.typical_length**2)
     if squares := _squares_in(game.observation_space):
-        config = _for_a_board(config, game.plays_on_its_board)
+        config = _for_a_board(config, game.kind.plays_on_its_board)
         steps = min(steps, STEPS_FOR_A_BOARD / squares)
     # Many random moves keep every opening in the memory. Random play is soon beaten every time,
     # so it cannot pick the best agent.
@@ -87,7 +87,7 @@ def _for_a_game(config: Config, game: Any) -> Config:
         config,
         steps=max(STEPS_FOR_A_PART, int(round(steps, -4))),
         epsilon_end=0.15,
-        random_opening=round(game.typical_length) if game.sides == "negamax" else 0,
+        random_opening=round(game.kind.typical_length) if game.sides == "negamax" else 0,
         epsilon_hold=1,
         score="best" if config.stop_early else "last",
     )

@@ -5,6 +5,7 @@ import io
 import itertools
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import onnxruntime
 import pytest
@@ -12,8 +13,10 @@ from gymnasium import spaces
 from helpers import QUICK, assert_same_run, in_legs, metrics, relive
 from pettingzoo import AECEnv, ParallelEnv
 from pettingzoo.classic import connect_four_v3, tictactoe_v3
+from pettingzoo.utils import BaseWrapper
 
-from relive.agents import Policy
+from relive.agents import DQN, Policy
+from relive.configs import AgentConfig
 from relive.memory import ReplayMemory
 from relive.training import Callback, train
 from relive.training.envs.games import Turns
@@ -249,12 +252,69 @@ def test_a_board_gets_convolutions_and_priorities_unless_the_user_chooses():
     result = train(connect_four_v3.env, **settings, memory_directory="frames")
     assert result.memory.prioritized and len(result.memory) == 40
     assert [w.shape[2:] for w in result.agent.online.parameters() if w.ndim == 4] == [(3, 3)] * 3
+    result.agent.export("board.pt2")  # It is checked against the agent as it is written.
+    assert result.agent.config.board_head
     own = train(connect_four_v3.env, **settings, convolutions=[[8, 4, 1]])
     assert not (own.memory.prioritized or own.agent.config.same_padding)
     for earlier in (result, own):
         tuned = train(connect_four_v3.env, **settings, init_from=str(earlier.folder))
         assert tuned.agent.config.convolutions == earlier.agent.config.convolutions
         assert tuned.memory.prioritized == earlier.memory.prioritized
+
+
+class Mirrored(BaseWrapper):
+    def step(self, action):
+        self.env.step(action if action is None else 6 - action)
+
+    def observe(self, agent):
+        seen = self.env.observe(agent)
+        return seen | {"action_mask": seen["action_mask"][::-1]}
+
+
+def test_actions_are_taken_for_places_only_if_they_change_those_places():
+    games = connect_four_v3.env(), Mirrored(connect_four_v3.env()), Nim()
+    assert [Turns(game, "action_mask").kind.plays_on_its_board for game in games] == [
+        True,
+        False,
+        False,
+    ]
+
+
+@pytest.mark.setting("board_head")
+@pytest.mark.parametrize(("actions", "marked"), [(6, 4), (30, 2 * 6 + 4), (31, 2 * 6 + 4)])
+@pytest.mark.parametrize("head", [{}, {"noisy": True, "distribution": "quantile", "atoms": 3}])
+def test_a_board_head_values_each_action_by_its_own_place(actions, marked, head):
+    config = AgentConfig(
+        board_head=True, same_padding=True, convolutions=((8, 1, 1),), dueling=True, **head
+    )
+    agent = DQN(spaces.Box(0, 1, (5, 6, 2), np.int8), spaces.Discrete(actions), config, seed=0)
+    board = np.zeros((5, 6, 2), np.int8)
+    board[2, 4] = 1
+    values = agent.values(board)
+    is_usual = np.isclose(values, values[0], rtol=0, atol=1e-6)
+    assert np.flatnonzero(~is_usual).tolist() == [marked, 30][: 1 + (actions == 31)]
+    with pytest.raises(ValueError, match="an action for each of its squares or columns"):
+        DQN(agent.observation_space, spaces.Discrete(4), config)
+
+
+@pytest.mark.setting("random_opening")
+def test_each_episode_begins_with_some_random_actions_and_is_then_greedy():
+    settings = {"epsilon_start": 0, "epsilon_end": 0, "random_warmup": False, "steps": 1_200}
+    settings |= {"learning_starts": 1_200, "num_envs": 1, "random_opening": 2, "n_step": 1}
+
+    class Hundred(gym.Env):
+        observation_space, action_space = spaces.Discrete(1), spaces.Discrete(100)
+
+        def reset(self, seed=None, options=None):
+            return 0, {}
+
+        def step(self, action):
+            return 0, 0.0, False, False, {}
+
+    result = train(Hundred, **QUICK | settings, max_episode_steps=4)
+    actions = result.memory.transitions().action.reshape(-1, 4)
+    shares = (actions != actions[0, -1]).mean(axis=0)
+    assert shares == pytest.approx([2 / 3, 1 / 3, 0, 0], abs=0.08) and not shares[2:].any()
 
 
 def test_a_repeated_or_swept_game_resumes_from_its_complete_file():

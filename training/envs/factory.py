@@ -42,6 +42,7 @@ class EnvFactory:
         is_scored: Whether a game's other seats are played at random, and not by the agent.
         wants_wrapper: Takes the name of each wrapper and the layers that the env came with, and
             says whether to apply it. By default, all are applied.
+        kinds: What the first copy of a game has shown, so that no other needs to be probed.
     """
 
     config: Config
@@ -50,6 +51,7 @@ class EnvFactory:
     is_users_choice: bool = False
     is_scored: bool = False
     wants_wrapper: Callable[[str, list[Any]], bool] | None = None
+    kinds: dict[str, Any] = dataclasses.field(default_factory=dict, compare=False)
 
     @property
     def is_atari(self) -> bool:
@@ -64,9 +66,11 @@ class EnvFactory:
         if is_a_game(env):
             from .games import Turns  # It needs PettingZoo.
 
-            env = Turns(env, self.config.mask_key, self.config.sides)
+            config = self.config
+            env = Turns(env, config.mask_key, config.sides, self.kinds.get(config.sides))
+            self.kinds[config.sides] = env.kind
             env.opponent = env.random_move if self.is_scored and not env.is_team else None
-            if self.config.wrappers or self.config.frame_stack > 1 or self.config.async_envs:
+            if config.wrappers or config.frame_stack > 1 or config.async_envs:
                 raise EnvError(
                     "wrappers, frame_stack and async_envs are for Gymnasium envs. Wrap a game in "
                     "the function that makes it, as with SuperSuit."

@@ -17,7 +17,7 @@ from ...memory.nest import Nest
 from ...wrappers import capture
 from ...wrappers.atari_pipeline import for_learning
 from ..errors import EnvError
-from .probing import plays_on_its_board, random_games, sides_of
+from .probing import Kind, kind_of
 
 STATE = ("agents", "agent_selection", "rewards", "terminations", "truncations", "infos")
 ATTEMPTS = 12  # To start a game in which the agent gets a move.
@@ -76,13 +76,14 @@ class Turns(gym.Env):
     """Shows a game to whoever is to move, and pays a team's mean reward or else one seat's.
 
     Attributes:
-        sides: How the players stand to each other, as given or as random play shows.
-        typical_length: The mean number of moves in random play.
-        plays_on_its_board: Whether each action is a square or a column of the board.
+        kind: What random play shows of the game. It may be given, from another copy.
+        sides: How the players stand to each other.
         opponent: If it is set, it plays every seat but the one that the episode's seed picks.
     """
 
-    def __init__(self, env: Any, mask_key: str, sides: str = "auto") -> None:
+    def __init__(
+        self, env: Any, mask_key: str, sides: str = "auto", kind: Kind | None = None
+    ) -> None:
         self._table = Seated(env, mask_key)
         self.game: Any = self._table  # With any `capture` around it.
         self.players = list(self.game.possible_agents)
@@ -99,11 +100,8 @@ class Turns(gym.Env):
         self._seat = self.players[0]
         self.mask_key = mask_key
         self.sides = sides
-        games = random_games(self, until_paid=sides == "auto")
-        self.typical_length = float(np.mean([game.moves for game in games]))
-        self.plays_on_its_board = plays_on_its_board(self)
-        if sides == "auto":
-            self.sides = sides_of(self, games)
+        self.kind = kind or kind_of(self, sides)
+        self.sides = self.kind.sides
         if self.sides == "negamax" and len(self.players) != 2:
             raise EnvError(f'negamax needs two players, not {self.players}. Set sides="opponents".')
 

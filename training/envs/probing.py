@@ -1,6 +1,6 @@
 """Finding out from random play what kind of game it is."""
 
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
@@ -10,14 +10,30 @@ from ...agents.networks.images import image_axes
 from ...agents.policy import SEAT
 from ...memory.nest import leaves
 
-Sides = Literal["team", "opponents", "negamax"]
-
 GAMES, FEWEST_GAMES = 12, 4
 ENOUGH_MOVES = 1_000  # For all games together, if they are long.
 LONGEST_GAME = 1_000  # Moves.
 MOVES_TO_FIND_A_REWARD = 5_000
 LARGEST_VIEW = 20_000  # Features. A larger observation is a picture, and no board.
 KINDS_OF_SQUARE = 3  # Empty, mine and yours.
+
+
+class Kind(NamedTuple):
+    """What a run needs to know of a game."""
+
+    sides: str
+    typical_length: float  # The mean number of moves in random play.
+    plays_on_its_board: bool  # Whether each action is a square or a column of the board.
+
+
+def kind_of(turns: Any, sides: str) -> Kind:
+    """Play the game at random, and return what that shows. `sides` is kept unless it is "auto"."""
+    games = _random_games(turns, until_paid=sides == "auto")
+    return Kind(
+        _sides_of(turns, games) if sides == "auto" else sides,
+        float(np.mean([game.moves for game in games])),
+        _plays_on_its_board(turns),
+    )
 
 
 class RandomGame(NamedTuple):
@@ -27,7 +43,7 @@ class RandomGame(NamedTuple):
     moves: int
 
 
-def random_games(turns: Any, until_paid: bool) -> list[RandomGame]:
+def _random_games(turns: Any, until_paid: bool) -> list[RandomGame]:
     """Play a few games. With `until_paid`, go on for a while if none has had a reward."""
     games: list[RandomGame] = []
     while True:
@@ -49,7 +65,7 @@ def _random_game(turns: Any, seed: int, views: list[Any] | None = None) -> Rando
     return RandomGame(list(turns.earned.values()), turns.moves)
 
 
-def sides_of(turns: Any, games: list[RandomGame]) -> Sides:
+def _sides_of(turns: Any, games: list[RandomGame]) -> str:
     """Return the sides. Random play among opponents soon has a winner, so with none it is a team.
 
     Negamax takes the value of a position from the other player's view of it, which is right only
@@ -72,14 +88,14 @@ def _shows_each_move(turns: Any) -> bool:
         obs, _ = turns.reset(seed=0)
         turns.np_random = np.random.default_rng(seed)
         move = turns.random_move(obs)
-        turns.step(move)
-        seen[str(move)] = _views(turns).tobytes()
+        is_over = any(turns.step(move)[2:4])
+        seen[str(move)] = b"" if is_over else _views(turns).tobytes()
     return len(set(seen.values())) > 1 or len(seen) == 1
 
 
 def _shows_both_the_same(turns: Any, games: int) -> bool:
     """Return whether each feature that one player sees, the other sees too, in any place."""
-    if _views(turns).shape[1] > LARGEST_VIEW:
+    if spaces.flatdim(turns.observation_space) > LARGEST_VIEW:
         return False
     views: list[np.ndarray] = []
     for seed in range(games):
@@ -93,7 +109,8 @@ def _views(turns: Any) -> np.ndarray:
     """Return a row of features for each player, without the seat and the mask, which differ."""
     hidden = SEAT, turns.mask_key
     views = ({k: v for k, v in turns.view(p).items() if k not in hidden} for p in turns.players)
-    return np.float32([np.concatenate([[], *map(np.ravel, leaves(view))]) for view in views])
+    rows = [np.concatenate([[], *map(np.ravel, leaves(view))]) for view in views]
+    return np.array(rows, np.float32)
 
 
 def _course(feature: np.ndarray) -> bytes:
@@ -102,7 +119,7 @@ def _course(feature: np.ndarray) -> bytes:
     return (first[inverse] if len(values) <= KINDS_OF_SQUARE else np.abs(feature)).tobytes()
 
 
-def plays_on_its_board(turns: Any) -> bool:
+def _plays_on_its_board(turns: Any) -> bool:
     """Return whether there is one board, on which each move of a game changes its own place."""
     parts = turns.observation_space.items()
     boards = [(key, axes) for key, part in parts if (axes := image_axes(part.shape or ()))]
@@ -119,7 +136,8 @@ def plays_on_its_board(turns: Any) -> bool:
         mover, move = turns.players[obs[SEAT]], turns.random_move(obs)
         before, place = squares(mover), own[move - actions.start]
         obs, _, terminated, truncated, _ = turns.step(move)
-        if not (is_over := terminated or truncated) and place.any():
+        is_over = terminated or truncated
+        if place.any() and mover in turns.game.agents:
             changed = (squares(mover) != before).reshape(len(place), -1).any(axis=1)
             if not changed[place].any():
                 return False
