@@ -17,7 +17,7 @@ from .envs.player import Player
 
 STEPS_FOR_A_PART = 200_000
 MOST_STEPS = 800_000
-STEPS_FOR_A_GAME = 3_500  # Times the square of its length.
+STEPS_FOR_A_GAME = 2_500  # Times the square of its length.
 STEPS_FOR_A_BOARD = 17_000_000  # Over the number of its squares, since each costs time.
 BOARD_CNN = ((32, 3, 1),) * 3
 USUAL_HORIZON, LONGEST_HORIZON = 100, 1_000  # Steps.
@@ -85,7 +85,7 @@ def _for_a_game(config: Config, game: Any) -> Config:
     # so it cannot pick the best agent.
     return choose(
         config,
-        steps=max(STEPS_FOR_A_PART, int(round(steps, -4))),
+        steps=max(STEPS_FOR_A_PART // 2, int(round(steps, -4))),
         epsilon_end=0.15,
         random_opening=round(game.kind.typical_length) if game.sides == "negamax" else 0,
         epsilon_hold=1,
