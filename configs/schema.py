@@ -9,11 +9,15 @@ from .values import LARGEST, ConfigError, Settings, incidental, setting
 
 TINY = 1e-30
 NAMELESS = "<python>"  # In a config, it starts the name of an object that cannot be imported.
+# The settings that a run can work out for itself. It changes the first ones only in a game.
+FOR_GAMES = (
+    "convolutions", "same_padding", "board_head", "hidden", "muon", "prioritized", "double",
+    "batch_size", "update_every", "learning_rate", "random_opening",
+)  # fmt: skip
 AUTOMATIC = (
-    "steps", "learning_starts", "epsilon_steps", "epsilon_end", "learning_rate_steps",
-    "validate_every", "gamma", "n_step", "target_every", "epsilon_hold", "score", "convolutions",
-    "epsilon_delay", "capacity", "same_padding", "muon", "prioritized", "double", "batch_size",
-    "update_every", "learning_rate", "board_head", "random_opening", "hidden",
+    *FOR_GAMES, "steps", "learning_starts", "epsilon_steps", "epsilon_end", "learning_rate_steps",
+    "validate_every", "gamma", "n_step", "target_every", "epsilon_hold", "score", "epsilon_delay",
+    "capacity",
 )  # fmt: skip
 # What an offline run has in place of the settings that are about acting.
 NEVER_ACTING = {
@@ -293,7 +297,7 @@ class EvalConfig(Settings):
     eval_env: str = setting("", "validate, and by default score, on this env instead", names="code")
     eval_env_kwargs: dict = setting({}, "keyword arguments of that env")
     test_env: str = setting(
-        "", "take the final score on this env, which picks nothing", may_change=True, names="code"
+        "", "take the final score on this env, and nothing else", may_change=True, names="code"
     )
     test_env_kwargs: dict = setting({}, "keyword arguments of that env", may_change=True)
     test_seed: int = incidental(0, "chooses the test episodes, which are the same in every run")

@@ -17,8 +17,8 @@ INTRODUCTION = """# Settings
 A setting has the same name in a config file and in `train(...)`. As a flag, it has dashes:
 `learning_rate` is `--learning-rate`, and `double = false` is `--no-double`.
 
-The default is that of the preset `general`. Where CartPole or an Atari game picks another value,
-that follows with its preset's name. A setting marked with † can change when a run is resumed.
+The default is that of the preset `general`, which [works some out](untuned.md). Where CartPole or
+an Atari game picks another value, that follows. A setting marked with † can change on a resume.
 """
 FOR_PAPERS = (
     "skip_newest", "noise_truncated", "noise_bias_by_outputs", "noise_shared", "online_bonus",

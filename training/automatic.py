@@ -8,8 +8,8 @@ import numpy as np
 from gymnasium import spaces
 
 from ..agents.actions import MOST_OUTPUTS, Actions
+from ..agents.networks.boards import board_axes
 from ..agents.networks.encoders import has_picture, leaf_spaces
-from ..agents.networks.images import image_axes
 from ..configs import Config, ConfigError
 from ..memory import Batch, ReplayMemory
 from ..memory.nest import leaves, map_leaves
@@ -57,6 +57,8 @@ def for_the_env(config: Config, player: Player) -> Config:
     config = choose(config, steps=min(MOST_STEPS, STEPS_FOR_A_PART * parts))
     if game := player.game:
         config = _for_a_game(config, game)
+    elif config.sides != "auto" and config.has_an_env:
+        raise ConfigError("sides does nothing unless the env is a PettingZoo game. Leave it out.")
     steps = config.steps
     config = choose(
         config,
@@ -81,13 +83,14 @@ def _for_a_game(config: Config, game: Any) -> Config:
     if squares := _squares_in(game.observation_space):
         config = _for_a_board(config, game.kind.plays_on_its_board)
         steps = min(steps, STEPS_FOR_A_BOARD / squares)
+    if game.sides == "negamax" and "epsilon_hold" in config.automatic:
+        config = choose(config, random_opening=round(game.kind.typical_length))
     # Many random moves keep every opening in the memory. Random play is soon beaten every time,
     # so it cannot pick the best agent.
     return choose(
         config,
         steps=max(STEPS_FOR_A_PART // 2, int(round(steps, -4))),
         epsilon_end=0.15,
-        random_opening=round(game.kind.typical_length) if game.sides == "negamax" else 0,
         epsilon_hold=1,
         score="best" if config.stop_early else "last",
     )
@@ -95,12 +98,12 @@ def _for_a_game(config: Config, game: Any) -> Config:
 
 def _for_a_board(config: Config, has_places: bool) -> Config:
     """Choose a network that learns a pattern once for the whole board, unless the user has one."""
-    is_free = "convolutions" in config.automatic and not (config.network or config.impala_width)
-    if not (is_free or config.convolutions == BOARD_CNN):
+    board = choose(config, convolutions=BOARD_CNN, same_padding=True, muon=True)
+    is_ours = board.convolutions == BOARD_CNN and board.same_padding
+    if config.network or config.impala_width or not is_ours:
         return config
-    config = choose(config, convolutions=BOARD_CNN, same_padding=True, muon=True)
-    if has_places and config.same_padding and config.distribution != "implicit":
-        config = choose(config, board_head=True, hidden=(64,))
+    config = choose(board, board_head=has_places and config.distribution != "implicit")
+    config = choose(config, hidden=(64,)) if config.board_head else config
     # Priorities dwell on the rare moves that decide a game, and new games teach more than further
     # updates do.
     return choose(
@@ -115,9 +118,10 @@ def _for_a_board(config: Config, has_places: bool) -> Config:
 
 
 def _squares_in(space: spaces.Space) -> int:
-    """Return the squares of the observation's boards, which are grids too small for a picture."""
-    shapes = [] if has_picture(space) else [leaf.shape for leaf in leaves(leaf_spaces(space))]
-    return sum(shape[axes[0]] * shape[axes[1]] for shape in shapes if (axes := image_axes(shape)))
+    """Return the squares of all boards in the observation."""
+    parts = [] if has_picture(space) else leaves(leaf_spaces(space))
+    boards = [(part.shape, axes) for part in parts if (axes := board_axes(part))]
+    return sum(shape[rows] * shape[columns] for shape, (rows, columns) in boards)
 
 
 def _has_joint_masks(config: Config, player: Player) -> bool:

@@ -127,13 +127,13 @@ def _play(agent: DQN, evaluator: Evaluator, title: str, seed: int, keys: Sequenc
             mask = player.mask
             ended = evaluator.step(policy, player)
             rows.append(row | _outcome(policy, player, mask, names, keys))
+    # Negamax discounts the opponent's moves too.
+    gamma = evaluator.config.gamma ** (2 if evaluator.config.sides == "negamax" else 1)
     following: Any = 0.0 if ended[0].terminated else None
     for row in reversed(rows):
         reward = np.clip(row["reward"], -1, 1) if evaluator.config.clip_rewards else row["reward"]
         is_cut = following is None
-        following = (
-            row["predicted"] if is_cut else float(reward) + evaluator.config.gamma * following
-        )
+        following = row["predicted"] if is_cut else float(reward) + gamma * following
         row["earned"] = following
     return Story(title, rows, frames, ended[0].total_reward)
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import Any, TypeVar
 
 from ..configs.files import PRESETS, as_written, load
-from ..configs.schema import Config, settings_that
+from ..configs.schema import FOR_GAMES, Config, settings_that
 from .migrations import EARLIER_PRESETS, RENAMED
 
 ATOMS = ("value_min", "value_max")
@@ -58,11 +58,12 @@ def _departures(config: Config, base: Config) -> list[str]:
         keys = [key for key in keys if key not in ATOMS]
     if not config.scaling and config.max_joint_actions == 2**16:  # As in every earlier release.
         keys.remove("max_joint_actions")
+    left_to_the_run = set(base.automatic) - set(FOR_GAMES if config.sides == "auto" else ())
     return [
         key
         for key in keys
         if key not in config.automatic
-        and (key in base.automatic or getattr(config, key) != getattr(base, key))
+        and (key in left_to_the_run or getattr(config, key) != getattr(base, key))
     ]
 
 

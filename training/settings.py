@@ -23,7 +23,7 @@ from ..configs.relevance import ATARI, idle_settings
 from ..configs.schema import FIELDS, NEVER_ACTING, settings_that
 from . import trust
 from .envs.finding import is_atari
-from .files import read_config, read_summary, was_solved
+from .files import CONFIG, read_config, read_summary, was_solved
 from .migrations import EARLIER_PRESETS
 from .protocols import ATOMS
 from .user_code import name_in
@@ -89,6 +89,8 @@ def _fitted(values: dict[str, Any], source: Any, given: dict[str, Any]) -> dict[
         capacity, rows = values.get("capacity", Config.capacity), size_of(values["preload"])
         is_fixed = values.get("offline") or values.get("demonstration_share")
         values["capacity"] = capacity if rows <= capacity else rows + (0 if is_fixed else capacity)
+    if values.get("preload") and Path(values["preload"], CONFIG).is_file() and "sides" not in own:
+        values["sides"] = read_config(Path(values["preload"])).sides  # It says what its rows mean.
     if "learning_rate_end" not in own:  # A schedule that was meant to fall must not rise.
         rate, end = (
             values.get("learning_rate", Config.learning_rate),

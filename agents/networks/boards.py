@@ -2,14 +2,20 @@
 
 import numpy as np
 import torch
-from gymnasium import Space
+from gymnasium.spaces import Box, MultiBinary, Space
 from torch import Tensor
 
 from ...configs import AgentConfig
 from ...memory.nest import Nest, leaves
-from .encoders import Joined, leaf_spaces
-from .images import Image
+from .encoders import Joined, has_picture, leaf_spaces
+from .images import Image, image_axes
 from .scaling import InputScaling
+
+
+def board_axes(space: Space) -> tuple[int, int] | None:
+    """Return the axes of height and width, if the space is a grid and no picture."""
+    is_array = isinstance(space, Box | MultiBinary) and not has_picture(space)
+    return image_axes(space.shape or ()) if is_array else None
 
 
 def places(size: tuple[int, ...], actions: int) -> np.ndarray | None:

@@ -21,6 +21,8 @@ from relive.memory import ReplayMemory
 from relive.training import Callback, train
 from relive.training.envs.games import Turns
 from relive.training.errors import RunError
+from relive.training.protocols import protocol_of
+from relive.training.settings import for_new_run
 from relive.wrappers import capture
 
 
@@ -212,6 +214,33 @@ def test_a_negamax_window_is_worth_what_it_is_to_its_first_mover():
     assert (0, -0.25) in found[5, 0] and (0, 0.25) not in found[5, 0]  # It moves twice.
 
 
+def test_a_negamax_run_keeps_its_meaning_as_logged_data_and_where_it_is_cut():
+    class Cut(Nim):
+        def step(self, action):
+            mover = self.agent_selection
+            if self.truncations[mover]:
+                return self._was_dead_step(action)
+            super().step(action)
+            if self.stones == 3:
+                self.truncations, self.agent_selection = dict.fromkeys(self.agents, True), mover
+
+    result = train(Cut, **QUICK, sides="negamax")
+    rows = result.memory.transitions(n_step=1)
+    assert rows.truncated.any()
+    assert (rows.obs["seat"] != rows.next_obs["seat"])[rows.truncated].all()
+    logged = train(Nim, **QUICK | {"steps": 1_000}).folder
+    offline = train(
+        offline=True, preload=str(logged), steps=300, conservative=0, learning_rate=0.01
+    )
+    assert offline.agent.values({"observation": 2, "seat": 1})[1] == pytest.approx(1, abs=0.2)
+
+
+def test_settings_that_only_games_work_out_name_no_other_protocol():
+    default = protocol_of(for_new_run(None, {"env": "Acrobot-v1"}))
+    same = for_new_run(None, {"env": "Acrobot-v1", "prioritized": False, "batch_size": 128})
+    assert protocol_of(same) == default == "general-v2"
+
+
 class SecretCoin(Nim):
     def observe(self, agent):
         coins = self.clock // 1000 % 2, self.clock // 2000 % 2
@@ -235,11 +264,23 @@ class Pennies(Meet):
         return shown, {"left": gain, "right": -gain}, *rest
 
 
+class SealedLater(Nim):
+    def observe(self, agent):
+        return max(self.stones, 5)
+
+
+class Unseeded(Nim):
+    games = itertools.count()
+
+    def reset(self, seed=None, options=None):
+        super().reset(next(self.games))
+
+
 @pytest.mark.parametrize(
     ("game", "sides"),
     [
         *((game, "negamax") for game in (Nim, MineAndYours, connect_four_v3.env)),
-        *((game, "opponents") for game in (SecretCoin, Pennies)),
+        *((game, "opponents") for game in (SecretCoin, Pennies, SealedLater, Unseeded)),
         (Meet, "team"),
     ],
 )
@@ -254,6 +295,7 @@ def test_a_board_gets_convolutions_and_priorities_unless_the_user_chooses():
     assert [w.shape[2:] for w in result.agent.online.parameters() if w.ndim == 4] == [(3, 3)] * 3
     result.agent.export("board.pt2")  # It is checked against the agent as it is written.
     assert result.agent.config.board_head
+    assert not train(connect_four_v3.env, **settings, same_padding=False).agent.config.convolutions
     own = train(connect_four_v3.env, **settings, convolutions=[[8, 4, 1]])
     assert not (own.memory.prioritized or own.agent.config.same_padding)
     for earlier in (result, own):
@@ -268,16 +310,21 @@ class Mirrored(BaseWrapper):
 
     def observe(self, agent):
         seen = self.env.observe(agent)
-        return seen | {"action_mask": seen["action_mask"][::-1]}
+        board = seen["observation"].copy()
+        board[..., 1] = self.agent_selection == agent  # It changes everywhere with each move.
+        return {"observation": board, "action_mask": seen["action_mask"][::-1]}
+
+
+class Categories(BaseWrapper):
+    def observation_space(self, agent):
+        board = spaces.MultiDiscrete(np.full((6, 7, 2), 2), np.int8)
+        return spaces.Dict({**self.env.observation_space(agent), "observation": board})
 
 
 def test_actions_are_taken_for_places_only_if_they_change_those_places():
-    games = connect_four_v3.env(), Mirrored(connect_four_v3.env()), Nim()
-    assert [Turns(game, "action_mask").kind.plays_on_its_board for game in games] == [
-        True,
-        False,
-        False,
-    ]
+    others = Mirrored(connect_four_v3.env()), Categories(connect_four_v3.env()), Nim()
+    assert Turns(connect_four_v3.env(), "action_mask").kind.plays_on_its_board
+    assert not any(Turns(game, "action_mask").kind.plays_on_its_board for game in others)
 
 
 @pytest.mark.setting("board_head")
@@ -369,5 +416,7 @@ def test_what_cannot_work_is_refused_with_the_reason():
         train(Unequal)
     with pytest.raises(ValueError, match="recurrent does not work in a game"):
         train(Meet, recurrent=True)
+    with pytest.raises(ValueError, match="unless the env is a PettingZoo game"):
+        train("Acrobot-v1", sides="negamax")
     with pytest.raises(RunError, match="negamax needs two players"):
         train(Chaos, sides="negamax")

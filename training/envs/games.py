@@ -157,8 +157,9 @@ class Turns(gym.Env):
             player = game.agent_selection
             if game.terminations[player] or game.truncations[player]:
                 was_truncated = not game.terminations[player]
-                if len(game.agents) == len(self.players):  # A cut game is valued from here.
-                    self._obs = game.observe(player)
+                if self.sides == "negamax" and len(game.agents) == 2:
+                    # A game that is cut short is valued as the last mover's opponent sees it.
+                    self._obs = game.observe(self.players[1 - self._obs[SEAT]])
                 self.game.step(None)
             elif self.opponent and player != self._seat:
                 self._move(self.opponent(game.observe(player), player))

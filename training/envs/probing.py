@@ -5,8 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import spaces
 
-from ...agents.networks.boards import places
-from ...agents.networks.images import image_axes
+from ...agents.networks.boards import board_axes, places
 from ...agents.policy import SEAT
 from ...memory.nest import leaves
 
@@ -14,6 +13,7 @@ GAMES, FEWEST_GAMES = 12, 4
 ENOUGH_MOVES = 1_000  # For all games together, if they are long.
 LONGEST_GAME = 1_000  # Moves.
 MOVES_TO_FIND_A_REWARD = 5_000
+POSITIONS, TRIES = 10, 6  # In which moves are compared, and the draws of a move in each.
 LARGEST_VIEW = 20_000  # Features. A larger observation is a picture, and no board.
 KINDS_OF_SQUARE = 3  # Empty, mine and yours.
 
@@ -82,15 +82,32 @@ def _sides_of(turns: Any, games: list[RandomGame]) -> str:
 
 
 def _shows_each_move(turns: Any) -> bool:
-    """Return whether the first move can be seen. If both move at once, it cannot."""
-    seen = {}
-    for seed in range(GAMES):
-        obs, _ = turns.reset(seed=0)
-        turns.np_random = np.random.default_rng(seed)
-        move = turns.random_move(obs)
-        is_over = any(turns.step(move)[2:4])
-        seen[str(move)] = b"" if is_over else _views(turns).tobytes()
-    return len(set(seen.values())) > 1 or len(seen) == 1
+    """Return whether, in each position of a game, the move can be told from what follows it."""
+
+    def after(moves: list[Any]) -> tuple[Any, bytes]:
+        obs = turns.reset(seed=0)[0]
+        for move in moves:
+            obs, _, terminated, truncated, _ = turns.step(move)
+            if terminated or truncated:
+                return None, b""
+        return obs, _views(turns).tobytes()
+
+    played: list[Any] = []
+    for number in range(POSITIONS):
+        obs, shown = after(played)
+        if obs is None:
+            break
+        if (
+            after(played)[1] != shown
+        ):  # It ignores its seed, so no change can be put down to a move.
+            return False
+        turns.np_random = np.random.default_rng(number)
+        moves = list({str(move): move for move in map(turns.random_move, [obs] * TRIES)}.values())
+        outcomes = {after([*played, move])[1] for move in moves}
+        if len(moves) > 1 and len(outcomes) == 1 and outcomes != {b""}:
+            return False
+        played.append(moves[0])
+    return True
 
 
 def _shows_both_the_same(turns: Any, games: int) -> bool:
@@ -122,7 +139,7 @@ def _course(feature: np.ndarray) -> bytes:
 def _plays_on_its_board(turns: Any) -> bool:
     """Return whether there is one board, on which each move of a game changes its own place."""
     parts = turns.observation_space.items()
-    boards = [(key, axes) for key, part in parts if (axes := image_axes(part.shape or ()))]
+    boards = [(key, axes) for key, part in parts if (axes := board_axes(part))]
     if len(boards) != 1 or not isinstance(turns.action_space, spaces.Discrete):
         return False
     (key, axes), actions = boards[0], turns.action_space
@@ -138,7 +155,8 @@ def _plays_on_its_board(turns: Any) -> bool:
         obs, _, terminated, truncated, _ = turns.step(move)
         is_over = terminated or truncated
         if place.any() and mover in turns.game.agents:
-            changed = (squares(mover) != before).reshape(len(place), -1).any(axis=1)
-            if not changed[place].any():
+            changed = (squares(mover) != before).reshape(len(place), -1)
+            is_local = ~changed.all(axis=0)  # Not so a plane that says whose turn it is.
+            if not changed[place][:, is_local].any():
                 return False
     return own is not None
