@@ -12,6 +12,7 @@ import copy
 import tempfile
 import time
 import warnings
+from functools import partial
 
 import gymnasium as gym
 import numpy as np
@@ -136,7 +137,9 @@ def shared_ppo(env, seed, seconds):
     vector = VecNormalize(Players([lambda: copy.copy(spaces)] * len(players)))
     model, deadline = PPO("MlpPolicy", vector, seed=seed), time.process_time() + seconds
     model.learn(10**9, lambda *_: time.process_time() < deadline)
-    return lambda obs, _: model.predict(vector.normalize_obs(obs), deterministic=True)[0]
+    return lambda is_greedy, obs, _: model.predict(
+        vector.normalize_obs(obs), None, None, is_greedy
+    )[0]
 
 
 def spread(seed):
@@ -144,9 +147,11 @@ def spread(seed):
 
     policy, seconds = trained(parallel_env, seed)
     env, rng = parallel_env(), np.random.default_rng(0)
+    ppo = shared_ppo(env, seed, seconds)
     players = {
         "Relive": lambda obs, player: policy(obs, player=player),
-        "PPO": shared_ppo(env, seed, seconds),
+        "greedy PPO": partial(ppo, True),
+        "sampling PPO": partial(ppo, False),
         "random play": lambda *_: rng.integers(5),
     }
     return seconds, ", ".join(f"{name} {team_return(env, act)}" for name, act in players.items())

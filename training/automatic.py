@@ -20,7 +20,7 @@ MOST_STEPS = 800_000
 STEPS_FOR_A_GAME = 2_500  # Times the square of its length.
 STEPS_FOR_A_BOARD = 17_000_000  # Over the number of its squares, since each costs time.
 BOARD_CNN = ((32, 3, 1),) * 3
-USUAL_HORIZON, LONGEST_HORIZON = 100, 1_000  # Steps.
+SHORTEST_HORIZON, USUAL_HORIZON, LONGEST_HORIZON = 10, 100, 1_000  # Steps.
 BYTES_OF_FRAMES, LEAST_CAPACITY = 2 * 10**9, 100_000
 ROWS_LOOKED_AT = 1_000
 STEPS_OF_HORIZON_IN_A_RETURN = 50
@@ -76,14 +76,15 @@ def _for_a_game(config: Config, game: Any) -> Config:
     for key in ("recurrent", "hindsight", "preload", "actors", "overlap"):
         if getattr(config, key):
             raise ConfigError(f"{key} does not work in a game for several players. Leave it out.")
-    config = dataclasses.replace(config, sides=game.sides)
+    # A held action would pass from one player to the next.
+    config = choose(dataclasses.replace(config, sides=game.sides), epsilon_hold=1)
     if game.is_team:
         return choose(config, steps=min(MOST_STEPS, STEPS_FOR_A_PART * len(game.players)))
     steps = min(MOST_STEPS, STEPS_FOR_A_GAME * game.kind.typical_length**2)
     if squares := _squares_in(game.observation_space):
         config = _for_a_board(config, game.kind.plays_on_its_board)
         steps = min(steps, STEPS_FOR_A_BOARD / squares)
-    if game.sides == "negamax" and "epsilon_hold" in config.automatic:
+    if game.sides == "negamax" and config.epsilon_hold == 1:
         config = choose(config, random_opening=round(game.kind.typical_length))
     # Many random moves keep every opening in the memory. Random play is soon beaten every time,
     # so it cannot pick the best agent.
@@ -91,7 +92,6 @@ def _for_a_game(config: Config, game: Any) -> Config:
         config,
         steps=max(STEPS_FOR_A_PART // 2, int(round(steps, -4))),
         epsilon_end=0.15,
-        epsilon_hold=1,
         score="best" if config.stop_early else "last",
     )
 
@@ -161,10 +161,15 @@ def after_the_warm_up(config: Config, player: Player, memory: ReplayMemory, long
         horizon = max(USUAL_HORIZON // 2, min(length // 5, LONGEST_HORIZON))
     if not is_sparse and _ends_in_a_payout(rows):
         horizon = LONGEST_HORIZON
+    game = player.game
+    if game and game.is_team and not is_sparse and horizon == USUAL_HORIZON:
+        # Each further step adds the noise of what the others do. Half of a game is far enough.
+        turns = game.kind.typical_length / len(game.players)
+        horizon = min(horizon, max(SHORTEST_HORIZON, round(turns / 2)))
     most = min(10, 1 + horizon // STEPS_OF_HORIZON_IN_A_RETURN)
     # An n-step return holds later random actions too. That pays only if one step changes little.
     n_step = min(most, max(1, round(0.5 / max(1e-9, _change_in_a_step(rows, player)))))
-    is_one_step = config.ensemble or (player.game and not player.game.is_team)
+    is_one_step = config.ensemble or (game and not (game.is_team and is_sparse))
     return choose(config, gamma=round(1 - 1 / horizon, 4), n_step=1 if is_one_step else n_step)
 
 

@@ -138,6 +138,18 @@ def test_a_team_is_told_its_seats_and_scored_as_one():
         policy(obs)
 
 
+def test_a_team_that_is_paid_at_every_step_looks_half_a_game_ahead():
+    class Long(Meet):
+        def step(self, actions):
+            self.steps += 1
+            self.agents = self.agents * (self.steps < 40)
+            paid, flags = self.all(float(actions["left"])), self.all(not self.agents)
+            return self.all(np.float32([0])), paid, self.all(False), flags, self.all({})
+
+    memory = train(Long, steps=400, learning_starts=300, num_envs=2, eval_episodes=0).memory
+    assert (memory.gamma, memory.n_step) == (1 - 1 / 20, 1)
+
+
 @pytest.mark.setting("sides")
 def test_a_team_that_is_rarely_paid_is_still_a_team(capsys):
     class Rare(Meet):
