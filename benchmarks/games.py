@@ -137,9 +137,11 @@ def shared_ppo(env, seed, seconds):
     vector = VecNormalize(Players([lambda: copy.copy(spaces)] * len(players)))
     model, deadline = PPO("MlpPolicy", vector, seed=seed), time.process_time() + seconds
     model.learn(10**9, lambda *_: time.process_time() < deadline)
-    return lambda is_greedy, obs, _: model.predict(
-        vector.normalize_obs(obs), None, None, is_greedy
-    )[0]
+
+    def act(obs, _, is_greedy):
+        return model.predict(vector.normalize_obs(obs), deterministic=is_greedy)[0]
+
+    return act
 
 
 def spread(seed):
@@ -150,8 +152,8 @@ def spread(seed):
     ppo = shared_ppo(env, seed, seconds)
     players = {
         "Relive": lambda obs, player: policy(obs, player=player),
-        "greedy PPO": partial(ppo, True),
-        "sampling PPO": partial(ppo, False),
+        "greedy PPO": partial(ppo, is_greedy=True),
+        "sampling PPO": partial(ppo, is_greedy=False),
         "random play": lambda *_: rng.integers(5),
     }
     return seconds, ", ".join(f"{name} {team_return(env, act)}" for name, act in players.items())

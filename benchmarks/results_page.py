@@ -15,6 +15,7 @@ from pathlib import Path
 import numpy as np
 
 from relive.training.studies import pictures, published, scores, tables
+from relive.training.studies.rows import grouped
 from relive.wrappers.atari_pipeline import game_id
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -35,12 +36,15 @@ def each_seed(runs):
     return "; ".join(tables.number(run.score) for run in sorted(runs, key=lambda run: run.seed))
 
 
+def others(rows):
+    """Return the rows of every protocol but the benchmark's."""
+    return [row for row in rows if row.protocol != BENCHMARK]
+
+
 def published_scores(rows):
     """Return a table of every protocol but the benchmark's, and the sources that it cites."""
-    groups, lines, sources = {}, [], {}
-    for row in rows:
-        if row.protocol != BENCHMARK:
-            groups.setdefault((row.env, row.label or row.protocol, row.steps), []).append(row)
+    groups = grouped(others(rows), lambda row: (row.env, row.label or row.protocol, row.steps))
+    lines, sources = [], {}
     for (env, name, steps), runs in sorted(groups.items()):
         theirs, source = published.figure(runs[0].protocol, env, steps) or (None, None)
         cited = (
@@ -58,10 +62,10 @@ def atari_100k(rows):
     """Return a table of the games, and their summary over seed 0."""
     lines, normalised, minutes = [], [], []
     with Path(__file__).with_name("atari_100k.csv").open(newline="") as file:
-        for rom, *others in list(csv.reader(file))[1:]:
+        for rom, *means in list(csv.reader(file))[1:]:
             env = game_id(rom)
             runs = [row for row in rows if (row.protocol, row.env) == (BENCHMARK, env)]
-            theirs = [float(published.figure("drq", env, 100_000)[0]), *map(float, others)]
+            theirs = [float(published.figure("drq", env, 100_000)[0]), *map(float, means)]
             if first := next((run for run in runs if run.seed == 0), None):
                 name = env.removeprefix("ALE/").removesuffix("-v5") + "†" * (rom in TUNED_ON)
                 lines.append([name, each_seed(runs), *theirs])
@@ -80,9 +84,10 @@ def atari_100k(rows):
 
 
 def page() -> str:
-    rows = [row for row in scores.read_table(DOCS / "results.csv") if row.is_finished]
+    table = scores.read_table(DOCS / "results.csv")
+    rows = tables.distinct([row for row in table if row.is_finished])
     first, *parts = (DOCS / "results.md").read_text("utf-8").split(START)
-    made = (make(tables.distinct(rows)) for make in (published_scores, atari_100k))
+    made = (make(rows) for make in (published_scores, atari_100k))
     pairs = zip(made, parts, strict=True)
     return first + "".join(START + text + END + part.partition(END)[2] for text, part in pairs)
 
@@ -91,5 +96,5 @@ if __name__ == "__main__":
     for root in sys.argv[1:]:
         scores.add_to_table(scores.collect(Path(root)), DOCS / "results.csv")
     (DOCS / "results.md").write_text(page(), "utf-8")
-    rows = [row for row in scores.read_table(DOCS / "results.csv") if row.protocol != BENCHMARK]
+    rows = others(scores.read_table(DOCS / "results.csv"))
     (DOCS / "images/results.png").write_bytes(pictures.draw_together(rows).as_png())

@@ -159,10 +159,10 @@ def after_the_warm_up(config: Config, player: Player, memory: ReplayMemory, long
     horizon = max(USUAL_HORIZON, min(length, LONGEST_HORIZON)) if is_sparse else USUAL_HORIZON
     if is_free:  # Only the discount makes it hurry, and tells a wasted step from a good one.
         horizon = max(USUAL_HORIZON // 2, min(length // 5, LONGEST_HORIZON))
+    game = player.game
     if not is_sparse and _ends_in_a_payout(rows):
         horizon = LONGEST_HORIZON
-    game = player.game
-    if game and game.is_team and not is_sparse and horizon == USUAL_HORIZON:
+    elif not is_sparse and game and game.is_team:
         # Each further step adds the noise of what the others do. Half of a game is far enough.
         turns = game.kind.typical_length / len(game.players)
         horizon = min(horizon, max(SHORTEST_HORIZON, round(turns / 2)))

@@ -46,11 +46,11 @@ class RandomGame(NamedTuple):
 def _random_games(turns: Any, until_paid: bool) -> list[RandomGame]:
     """Play a few games. With `until_paid`, go on for a while if none has had a reward."""
     games: list[RandomGame] = []
+    moves, has_paid = 0, False
     while True:
-        games.append(_random_game(turns, seed=len(games)))
-        moves = sum(game.moves for game in games)
+        games.append(game := _random_game(turns, seed=len(games)))
+        moves, has_paid = moves + game.moves, has_paid or any(game.returns)
         has_enough = len(games) >= (FEWEST_GAMES if moves >= ENOUGH_MOVES else GAMES)
-        has_paid = any(any(game.returns) for game in games)
         if has_enough and (has_paid or not until_paid or moves >= MOVES_TO_FIND_A_REWARD):
             return games
 
@@ -97,9 +97,8 @@ def _shows_each_move(turns: Any) -> bool:
         obs, shown = after(played)
         if obs is None:
             break
-        if (
-            after(played)[1] != shown
-        ):  # It ignores its seed, so no change can be put down to a move.
+        # If the game ignores its seed, no change can be put down to a move.
+        if after(played)[1] != shown:
             return False
         turns.np_random = np.random.default_rng(number)
         moves = list({str(move): move for move in map(turns.random_move, [obs] * TRIES)}.values())
