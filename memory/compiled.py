@@ -7,6 +7,7 @@ file of the project that it imports, directly or not.
 
 import ast
 import hashlib
+import re
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -92,18 +93,17 @@ def _is_of_the_project(module: ModuleType, start: ModuleType) -> bool:
 def _imports(source: bytes, package: str | None) -> list[tuple[str, str]]:
     """List what a module imports as it loads: each full name, and the module it comes from.
 
-    Imports inside functions do not count, since compiled code sees only a module's globals.
+    Compiled code sees only a module's globals, so only the imports above its first definition
+    count. To parse the rest would slow every start.
     """
     found = []
-    for statement in ast.parse(source).body:
-        if isinstance(statement, ast.FunctionDef | ast.ClassDef):
-            continue
-        for node in ast.walk(statement):
-            if isinstance(node, ast.Import):
-                found += [(alias.name, alias.name) for alias in node.names]
-            elif isinstance(node, ast.ImportFrom):
-                parent = resolve_name("." * node.level + (node.module or ""), package)
-                found += [(f"{parent}.{alias.name}", parent) for alias in node.names]
+    head = re.split(rb"\n\n(?:def |class |@)", source, maxsplit=1)[0]
+    for node in ast.walk(ast.parse(head)):
+        if isinstance(node, ast.Import):
+            found += [(alias.name, alias.name) for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            parent = resolve_name("." * node.level + (node.module or ""), package)
+            found += [(f"{parent}.{alias.name}", parent) for alias in node.names]
     return found
 
 
