@@ -15,6 +15,7 @@ from gymnasium import spaces
 from ..agents import model_file
 from ..agents.model_file import normalized
 from ..agents.networks.encoders import leaf_spaces
+from ..agents.policy import SEAT
 from ..configs import Config
 from ..memory import Batch, ReplayMemory, datasets
 from ..memory.datasets import load_minari, sized_episodes
@@ -196,6 +197,7 @@ def stand_in(config: Config) -> Callable[[], Logged]:
             rows = table.steps(found[0], found[1], config.mask_key)
         else:
             memory, _ = open_source(config, state_keys=None)
+            _require_known_sides(memory, config)
             rows = memory.transitions(0, 1) if len(memory) else None
         if not rows:
             raise ValueError("it holds no transition")
@@ -206,6 +208,20 @@ def stand_in(config: Config) -> Callable[[], Logged]:
     masks = {key: first.extras[key] for key in first.next_extras if key == config.mask_key}
     is_a_stack = leaves(first.obs)[0].shape == (config.frame_stack, *shape)
     return partial(Logged, found, take(first.obs, -1) if is_a_stack else first.obs, masks)
+
+
+def _require_known_sides(memory: ReplayMemory, config: Config) -> None:
+    """Refuse rows that look like negamax's, unless their run or the user says what they are."""
+    if config.sides != "auto" or Path(config.preload, files.CONFIG).is_file() or not len(memory):
+        return
+    rows = memory.transitions(-min(len(memory), ROWS_AT_ONCE), n_step=1)
+    if isinstance(rows.obs, dict) and _is_an_index(rows.obs.get(SEAT)):
+        seats = np.array([rows.obs[SEAT], rows.next_obs[SEAT]])
+        if np.isin(seats, (0, 1)).all() and (seats[0] != seats[1]).any():
+            raise ValueError(
+                f"its {SEAT!r} alternates, as in a game whose two players gain what the other "
+                'loses. If it is from such a run, set sides="negamax". If not, name the env.'
+            )
 
 
 def _spaces_of_model(config: Config) -> tuple[Any, Any] | None:

@@ -1,5 +1,6 @@
 """Games for several players."""
 
+import csv
 import functools
 import io
 import itertools
@@ -240,11 +241,17 @@ def test_a_negamax_run_keeps_its_meaning_as_logged_data_and_where_it_is_cut():
     rows = result.memory.transitions(n_step=1)
     assert rows.truncated.any()
     assert (rows.obs["seat"] != rows.next_obs["seat"])[rows.truncated].all()
-    logged = train(Nim, **QUICK | {"steps": 1_000}).folder
-    offline = train(
-        offline=True, preload=str(logged), steps=300, conservative=0, learning_rate=0.01
-    )
-    assert offline.agent.values({"observation": 2, "seat": 1})[1] == pytest.approx(1, abs=0.2)
+    logged = train(Nim, **QUICK | {"steps": 1_000})
+    logged.memory.save("nim.relive")
+    settings = {"offline": True, "steps": 300, "conservative": 0, "learning_rate": 0.01}
+    for source in ({"preload": logged.folder}, {"preload": "nim.relive", "sides": "negamax"}):
+        agent = train(**settings, **source).agent
+        assert agent.values({"observation": 2, "seat": 1})[1] == pytest.approx(1, abs=0.2)
+    for file in ("nim.relive", logged.folder / "checkpoint.zip"):
+        with pytest.raises(RunError, match='set sides="negamax"'):
+            train(**settings, preload=file)
+    train(Nim, **QUICK, sides="opponents").memory.save("own.relive")
+    assert train(**settings | {"steps": 4}, preload="own.relive").summary["steps"] == 4
 
 
 def test_settings_that_only_games_work_out_name_no_other_protocol():
@@ -399,6 +406,11 @@ def test_self_play_is_scored_against_others_in_each_seat_and_can_be_played(capsy
     assert set(against["first"].values()) <= {-1, 0, 1} and len(against["first"]) == 2
     assert any("against/its earlier self/player_2" in line for line in metrics("run"))
     assert set(result.memory.transitions(n_step=1).reward) == {-1, 0, 1}
+    assert relive(capsys, "explain", "run")[0] == 0
+    with Path("run/explain.csv").open() as file:
+        won = [float(row["earned"]) for row in csv.DictReader(file) if row["episode"] == "best"]
+    moves_to_the_win = 2 * np.arange(len(won))[::-1]
+    assert won == pytest.approx(result.memory.gamma**moves_to_the_win)
     result.agent.export("a.onnx")
     feed = {"observation": np.zeros((1, 3, 3, 2), np.int8), "seat": np.int64([0])}
     feed["action_mask"] = np.int8([np.arange(9) == 5])
