@@ -216,4 +216,5 @@ def test_a_large_payout_at_the_end_is_hardly_discounted(price, gamma):
             obs, _, _, truncated, info = super().step(action)
             return obs, price if action else -1, bool(action), truncated, info
 
-    assert train(lambda: Sale(9), steps=1_000, **SMALL).memory.gamma == gamma
+    settings = SMALL | {"steps": 1_000, "eval_episodes": 0, "validate_every": 0}
+    assert train(lambda: Sale(9), **settings).memory.gamma == gamma
