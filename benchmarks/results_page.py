@@ -78,8 +78,8 @@ def atari_100k(rows):
         figures = [statistic(games[:, None]) for games in np.array(normalised).T]
         lines.append([f"**{name}**", *(f"{figure:.2f}" for figure in figures)])
     return markdown(["Game", "Ours", "DrQ(ε)", "SPR", "BBF"], lines) + (
-        f"\nThese are {len(minutes)} of the 26 games. Training took {min(minutes):.0f} to "
-        f"{max(minutes):.0f} minutes a game, and {statistics.median(minutes):.0f} at the median.\n"
+        f"\nTraining took {min(minutes):.0f} to {max(minutes):.0f} minutes a game on one core, "
+        f"and {statistics.median(minutes):.0f} at the median.\n"
     )
 
 
