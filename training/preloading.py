@@ -214,7 +214,7 @@ def _require_known_sides(memory: ReplayMemory, config: Config) -> None:
     """Refuse rows that look like negamax's, unless their run or the user says what they are."""
     if config.sides != "auto" or Path(config.preload, files.CONFIG).is_file() or not len(memory):
         return
-    rows = memory.transitions(-min(len(memory), ROWS_AT_ONCE), n_step=1)
+    rows = memory.transitions(-ROWS_AT_ONCE, n_step=1)
     if isinstance(rows.obs, dict) and _is_an_index(rows.obs.get(SEAT)):
         seats = np.array([rows.obs[SEAT], rows.next_obs[SEAT]])
         if np.isin(seats, (0, 1)).all() and (seats[0] != seats[1]).any():
